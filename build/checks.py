@@ -1,0 +1,76 @@
+"""Running the project's tests and linters on the right sources."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import environment
+from project import Project
+import series
+from shell import ForkError, Git, run
+from worktree import WorkTree
+
+
+def newest_sources(project: Project) -> Path | None:
+  """The work tree if it has unsaved edits, so that no run is ever stale."""
+  tree = WorkTree(project)
+  if not (what := tree.unsaved()):
+    return None
+  if tree.behind():
+    raise ForkError("Both the work tree and the saved series have changed. "
+                    "Run `python3 build/fork.py save` to bring them together.")
+  print(f"Using {project.tree}, which has {what}.", flush=True)
+  return project.tree
+
+
+def test(project: Project, python: Path, arguments: list[str]) -> None:
+  tree = newest_sources(project)
+  arguments = arguments or ["--numprocesses=auto", "--maxprocesses=4"]
+  if tree:
+    # Tests that belong to no topic are in the checkout alone.
+    def locate(argument: str) -> str:
+      path = argument.partition("::")[0]
+      ours = (project.root / path).exists() and not (tree / path).exists()
+      return str(project.root / argument) if ours else argument
+    arguments = [*map(locate, arguments)]
+  run(python, "-P", "-m", "pytest", "-c", project.pyproject, *arguments,
+      cwd=tree or project.root, failure="The tests did not pass.",
+      env=environment.variables(*filter(None, [tree])))
+
+
+def lint(project: Project, python: Path) -> None:
+  WorkTree(project).require_saved()
+  run(python, "-m", "ruff", "check", cwd=project.root,
+      failure="ruff found errors.")
+  topics = series.load(project.root)
+  scripts = [path for folder in ("build", "examples", "benchmarks")
+             for path in sorted(project.root.glob(f"{folder}/*.py"))]
+  with series.assembled(environment.release(project), topics) as tree:
+    modules = [tree / path for topic in topics for path in topic.files
+               if path.startswith("jax/")]
+    search = {tree, *(path.parent for path in scripts)}
+    run(python, "-m", "pyrefly", "check", "--config", project.pyproject,
+        "--python-interpreter-path", python, "--use-ignore-files=false",
+        *(f"--search-path={path}" for path in sorted(search)),
+        *modules, *scripts, cwd=tree, failure="pyrefly found errors.")
+
+
+def check_topics(project: Project, python: Path, names: list[str]) -> None:
+  """Checks that each topic imports and passes its tests without later ones."""
+  topics = series.load(project.root)
+  if unknown := set(names) - {topic.name for topic in topics}:
+    raise ForkError(f"There is no topic {', '.join(sorted(unknown))}.")
+  with series.assembled(environment.release(project), []) as tree:
+    for topic in topics:
+      series.apply(topic, Git(tree))
+      if names and topic.name not in names:
+        continue
+      print(f"== {topic.name}", flush=True)
+      env = environment.variables(tree)
+      run(python, "-B", "-c", "import jax", cwd=tree, env=env,
+          failure=f"JAX does not import at topic {topic.name}.")
+      if not topic.tests:
+        raise ForkError(f"Topic {topic.name} has no tests of its own.")
+      run(python, "-B", "-m", "pytest", "-q", "-c", project.pyproject,
+          *topic.tests, cwd=tree, env=env,
+          failure=f"The tests of {topic.name} need a later topic, or fail.")

@@ -1,0 +1,99 @@
+"""The project's virtual environment, and the releases that it downloads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+import hashlib
+import os
+from pathlib import Path
+import re
+import sys
+import tempfile
+
+import backend
+from project import Project
+from release import Release
+import series
+from shell import ForkError, run
+
+
+def digest(*parts: object) -> str:
+  return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def _once(stamp: Path, key: str, step: Callable[[], None]) -> None:
+  """Runs ``step`` unless it last ran to its end with the same ``key``."""
+  if not stamp.is_file() or stamp.read_text() != key:
+    stamp.unlink(missing_ok=True)
+    step()
+    stamp.write_text(key)
+
+
+def python(project: Project) -> Path:
+  """The environment's interpreter, created on first use."""
+  folder = project.work / "venv"
+  _once(folder / "created", sys.version, lambda: run(
+      sys.executable, "-m", "venv", "--clear", folder,
+      failure="Could not create an environment. On Debian and Ubuntu, "
+              "install the python3-venv package."))
+  return folder / "bin" / "python"
+
+
+def variables(*import_first: Path) -> dict[str, str]:
+  """Environment variables under which no other JAX can shadow ours."""
+  return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, import_first))}
+
+
+def _pip_install(project: Project, *args: str | Path) -> None:
+  run(python(project), "-m", "pip", "install", "--quiet",
+      "--disable-pip-version-check", *args, env=variables(),
+      failure=f"pip could not install {args[-1]}.")
+
+
+def release_folder(project: Project, version: str) -> Path:
+  if not re.fullmatch(r"\d[\w.]*", version):
+    raise ForkError(f"{version!r} is not a version of JAX such as 0.12.0.")
+  folder = project.work / "releases" / version
+  if not folder.is_dir():
+    print(f"Downloading JAX {version}", flush=True)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+      partial = Path(scratch, version)
+      _pip_install(project, "--no-deps", "--only-binary=:all:", "--no-compile",
+                   "--target", partial, f"jax==={version}")
+      partial.rename(folder)
+  return folder
+
+
+def release(project: Project, version: str | None = None) -> Release:
+  version = version or project.pin
+  return Release(version, [str(release_folder(project, version))])
+
+
+def install(project: Project, with_tools: bool = True) -> Path:
+  """Installs the saved series if it has changed. Returns the interpreter."""
+  interpreter = python(project)
+  stamps = interpreter.parents[1]
+  files = series.dump(series.load(project.root))
+  sources = {k: v for k, v in files.items() if k.startswith(("jax/", "patch"))}
+  builder = Path(backend.__file__).read_bytes()
+
+  def install_fork() -> None:
+    print(f"Building and installing jax {project.version}", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+      wheel = backend.write_wheel(project, release(project), Path(folder))
+      # pip keeps the old code if the version is the same.
+      _pip_install(project, "--force-reinstall", "--no-deps", "--no-compile",
+                   wheel)
+  _once(stamps / "fork", digest(project.version, sources, builder),
+        install_fork)
+
+  def require(stamp: str, *packages: str) -> None:
+    def step() -> None:
+      print(f"Installing the {stamp}", flush=True)
+      _pip_install(project, *packages, f"jax=={project.version}")
+    _once(stamps / stamp, digest(project.version, packages), step)
+  require("dependencies")
+  if with_tools:
+    require("tools", *project.settings["dependency-groups"]["test"])
+  return interpreter
