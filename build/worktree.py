@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 import hashlib
 import json
 import re
@@ -40,7 +41,11 @@ class WorkTree:
     return json.loads(self._state_file.read_text())
 
   def _saved_hashes(self) -> dict[str, str]:
-    files = series.dump(series.load(self.project.root))
+    return self._checkout_hashes(series.dump(series.load(self.project.root)))
+
+  def _checkout_hashes(self, paths: Iterable[str]) -> dict[str, str]:
+    root = self.project.root
+    files = {p: (root / p).read_bytes() for p in paths if (root / p).is_file()}
     return _hashes(files, self.project.pin)
 
   def _remember(self, hashes: dict[str, str]) -> None:
@@ -180,8 +185,7 @@ class WorkTree:
     files = series.dump(self._read_topics())
     old, new = self._state()["files"], _hashes(files, pin)
     changed = sorted(p for p in {*old, *new} if old.get(p) != new.get(p))
-    current = _hashes({p: (root / p).read_bytes() for p in changed
-                       if (root / p).is_file()}, self.project.pin)
+    current = self._checkout_hashes(changed)
     if both := [p for p in changed
                 if current.get(p) not in (old.get(p), new.get(p))]:
       raise ForkError(
