@@ -1,0 +1,92 @@
+# Copyright 2026 The JAX Authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     https://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+
+"""Looking into and rewriting the jaxprs that equations call."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from jax._src import core
+from jax._src import stages
+
+# The parameter that holds the body, for primitives whose operands and results
+# are those of the body, one for one. A cond has its index first.
+_BODY = {"jit": "jaxpr", "remat2": "jaxpr", "eval_jaxpr": "call_jaxpr",
+         "scan": "jaxpr", "shard_map": "jaxpr", "cond": "branches"}
+
+
+def called(eqn: core.JaxprEqn) -> list[core.Jaxpr]:
+  """Every jaxpr that ``eqn`` runs, apart from custom derivative rules."""
+  params = eqn.params["_prim"].params if "_prim" in eqn.params else eqn.params
+  return [*core.jaxprs_in_params(params),
+          *(p.jaxpr for p in params.values() if isinstance(p, stages.Traced))]
+
+
+def all_eqns(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+  """The equations at every depth. A shared jaxpr is visited once."""
+  stack, seen = [jaxpr], {jaxpr}
+  while stack:
+    for eqn in stack.pop().eqns:
+      yield eqn
+      inner = [j for j in called(eqn) if j not in seen]
+      seen.update(inner)
+      stack.extend(inner)
+
+
+def bodies(eqn: core.JaxprEqn) -> tuple[core.Jaxpr, ...]:
+  """The jaxprs whose inputs and outputs line up with those of ``eqn``."""
+  body = eqn.params.get(_BODY.get(eqn.primitive.name, ""), ())
+  return (body,) if isinstance(body, core.Jaxpr) else tuple(body)
+
+
+def operands(eqn: core.JaxprEqn) -> Sequence[core.Atom]:
+  """The operands of ``eqn`` that its `bodies` take."""
+  return eqn.invars[eqn.primitive.name == "cond":]
+
+
+def with_bodies(eqn: core.JaxprEqn, new: Sequence[core.Jaxpr]) -> core.JaxprEqn:
+  key = _BODY[eqn.primitive.name]
+  value = tuple(new) if key == "branches" else new[0]
+  return eqn.replace(params={**eqn.params, key: value})
+
+
+def producers(jaxpr: core.Jaxpr) -> dict[core.Var, core.JaxprEqn]:
+  return {v: eqn for eqn in jaxpr.eqns for v in eqn.outvars}
+
+
+def new_eqn(like: core.JaxprEqn, prim: core.Primitive, operand: core.Atom,
+            result: core.Var, **params: object) -> core.JaxprEqn:
+  """A pure, unary equation that is attributed to the same line as ``like``."""
+  return core.new_jaxpr_eqn([operand], [result], prim, params, core.no_effects,
+                            like.source_info, like.ctx)
+
+
+def interpose(jaxpr: core.Jaxpr, after: Mapping[core.Var, core.JaxprEqn]
+              ) -> core.Jaxpr:
+  """Runs ``after[v]`` as soon as ``v`` exists. Its result stands in for ``v``."""
+  if not after:
+    return jaxpr
+  def renamed(atoms: Sequence[core.Atom]) -> list[core.Atom]:
+    return [after[x].outvars[0] if type(x) is core.Var and x in after else x
+            for x in atoms]
+  moved = set(after.values())
+  eqns = [after[v] for v in jaxpr.all_invars if v in after]
+  for eqn in jaxpr.eqns:
+    if eqn not in moved:
+      invars = renamed(eqn.invars)
+      same = all(x is y for x, y in zip(invars, eqn.invars))
+      eqns.append(eqn if same else eqn.replace(invars=invars))
+    eqns.extend(after[v] for v in eqn.outvars if v in after and eqn not in moved)
+  return jaxpr.replace(eqns=eqns, outvars=renamed(jaxpr.outvars))
