@@ -1,0 +1,145 @@
+# Copyright 2026 The JAX Authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     https://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+
+"""The policy that plans what to save, and the step that applies its plan."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+
+from jax._src import core
+from jax._src import source_info_util
+from jax._src.interpreters import partial_eval as pe
+from jax._src.remat import jaxprs
+from jax._src.remat import offload
+from jax._src.remat import policies
+from jax._src.remat import problem as problem_lib
+from jax._src.remat import solver
+from jax._src.remat.graph import Graph, Scope
+from jax._src.util import weakref_lru_cache
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Budget(policies.Policy):
+  """A policy that looks at the whole function, not at single equations."""
+  cost: problem_lib.CostFn | None
+  combinable = False
+
+  def __post_init__(self) -> None:
+    if self.cost is not None and not callable(self.cost):
+      raise TypeError("`cost` must be a function `cost(prim, *avals, **params)`"
+                      f", but got {self.cost!r}.")
+
+  def __call__(self, prim: core.Primitive, *avals: Any, **params: Any) -> Any:
+    raise ValueError(
+        f"{self!r} plans a whole function, so it cannot be asked about one "
+        "equation. Pass it directly as `policy=`, not from inside another "
+        "policy. Under jax_remat3, the function must not use `defremat`, a "
+        "hijax primitive without a `jvp`, or its own ref to differentiated "
+        "values.")
+
+  def _describe(self, option: str, value: Any) -> str:
+    cost = f", cost={getattr(self.cost, '__name__', self.cost)}"
+    return f"memory_budget({option}={value}{cost * bool(self.cost)})"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class SavedBudget(Budget):
+  saved_bytes: int | None = None
+  fraction: float | None = None
+  window: int = solver.WINDOW
+
+  def __repr__(self) -> str:
+    option = "saved_bytes" if self.fraction is None else "fraction"
+    return self._describe(option, getattr(self, option))
+
+
+def saved_budget(saved_bytes: Any, fraction: Any, cost: Any) -> SavedBudget:
+  if fraction is None:
+    if isinstance(saved_bytes, float) and 0 < saved_bytes < 1:
+      raise ValueError(f"`saved_bytes` is {saved_bytes}, less than one byte. "
+                       "Did you mean `fraction`?")
+    return SavedBudget(cost, offload.byte_count(saved_bytes, "saved_bytes"))
+  if isinstance(fraction, bool) or not isinstance(fraction, numbers.Real):
+    raise TypeError(f"`fraction` must be a number, but got {fraction!r}.")
+  if not 0 <= float(fraction) <= 1:
+    raise ValueError(f"`fraction` must be from 0 to 1, but got {fraction}.")
+  return SavedBudget(cost, fraction=float(fraction))
+
+
+@weakref_lru_cache
+def mark_saved(jaxpr: core.Jaxpr, unknowns: tuple[bool, ...], policy: Budget
+               ) -> core.Jaxpr:
+  """``jaxpr`` with the planned values marked. The rest is to be recomputed."""
+  if not isinstance(policy, SavedBudget):
+    return jaxpr.replace()
+  graph = Graph(jaxpr)
+  problem = problem_lib.build(graph, unknowns, policy.cost)
+  limit = policy.saved_bytes
+  if limit is None:
+    assert policy.fraction is not None
+    limit = math.floor(
+        policy.fraction * problem_lib.bytes_without_checkpoint(graph, problem))
+  plan = solver.solve(problem, limit, policy.window)
+  if plan.size > limit:
+    raise ValueError(
+        f"{policy!r} allows {limit} bytes, but {plan.size:.0f} bytes are the "
+        "results of effects, which cannot be recomputed.")
+  return _mark(graph.scope, plan.saved, {}).replace()
+
+
+def _mark(scope: Scope, saved: np.ndarray, marked: dict[Any, core.Jaxpr]
+          ) -> core.Jaxpr:
+  jaxpr = scope.jaxpr
+  chosen = tuple(v for v, node in scope.defined.items() if saved[node])
+  calls = {i: tuple(_mark(inner, saved, marked) for inner in scopes)
+           for i, scopes in scope.calls.items()}
+  calls = {i: bodies for i, bodies in calls.items()
+           if bodies != tuple(inner.jaxpr for inner in scope.calls[i])}
+  if not chosen and not calls:
+    return jaxpr
+  # Calls that are planned alike go on sharing a jaxpr, and so its caches.
+  if (key := (jaxpr, chosen, *calls.items())) not in marked:
+    eqns = [jaxprs.with_bodies(pe.as_policies_see(eqn), calls[i])
+            if i in calls else eqn for i, eqn in enumerate(jaxpr.eqns)]
+    producers = jaxprs.producers(jaxpr)
+    def marker(v: core.Var) -> core.JaxprEqn:
+      if v in producers:
+        return jaxprs.new_eqn(producers[v], _saved_p, v, core.Var(v.aval))
+      return core.new_jaxpr_eqn([v], [core.Var(v.aval)], _saved_p, {},
+                                core.no_effects,
+                                source_info_util.new_source_info())
+    marked[key] = jaxprs.interpose(jaxpr.replace(eqns=eqns),
+                                   {v: marker(v) for v in chosen})
+  return marked[key]
+
+
+# It exists only between planning and the split, which turns it into a residual.
+_saved_p = core.Primitive("remat_saved")
+_saved_p.def_abstract_eval(lambda x: x)
+
+
+def _split_saved(saveable: Any, unks_in: Any, inst_in: Any, eqn: core.JaxprEqn
+                 ) -> pe.PartialEvalCustomResult:
+  identity = eqn.replace(primitive=core.stage_p)
+  if any(unks_in):
+    return None, identity, [True], [True], []
+  return identity, None, [False], [True], list(eqn.outvars)
+
+pe.partial_eval_jaxpr_custom_rules[_saved_p] = _split_saved

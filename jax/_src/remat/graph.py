@@ -1,0 +1,201 @@
+# Copyright 2026 The JAX Authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     https://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+
+"""A jaxpr as one flat graph of values and operations.
+
+Calls, branches and loop bodies are opened. A loop's body appears once, with
+the number of times that it runs, and its carry makes a cycle.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+import dataclasses
+import math
+from typing import NamedTuple
+
+from jax._src import core
+from jax._src.interpreters import partial_eval as pe
+from jax._src.remat import jaxprs
+from jax._src.remat.offload import bytes_per_device
+from jax._src.util import safe_zip, split_list, weakref_lru_cache
+
+MAX_EQUATIONS = 2_000_000
+
+Node = int | None  # A literal has no node.
+
+
+class Value(NamedTuple):
+  aval: core.AbstractValue
+  nbytes: int
+  loops: tuple[int, ...]  # The lengths of the loops that it changes in.
+
+  @property
+  def stacked_bytes(self) -> int:
+    return self.nbytes * math.prod(self.loops)
+
+
+class Op(NamedTuple):
+  eqn: core.JaxprEqn | None  # None for what only passes a value along.
+  inputs: list[int]
+  outputs: list[int]
+  trips: int = 1
+  inside: tuple[core.JaxprEqn, ...] = ()
+
+
+@dataclasses.dataclass
+class Scope:
+  """One visit to a jaxpr: the values that it defines, and what it calls."""
+  jaxpr: core.Jaxpr
+  defined: dict[core.Var, int] = dataclasses.field(default_factory=dict)
+  calls: dict[int, list[Scope]] = dataclasses.field(default_factory=dict)
+
+
+class _Place(NamedTuple):
+  loops: tuple[int, ...] = ()
+  # Values in branches and calls of other kinds are not hoisted out of loops.
+  pinned: int = 0
+  index: tuple[int, ...] = ()  # What the branches around this depend on.
+  inside: tuple[core.JaxprEqn, ...] = ()
+
+
+@weakref_lru_cache
+def _count_equations(jaxpr: core.Jaxpr) -> int:
+  return sum(1 + sum(map(_count_equations, jaxprs.called(eqn)))
+             for eqn in jaxpr.eqns)
+
+
+class Graph:
+  """``ops`` is in program order. ``loops`` holds the span of each loop in it."""
+
+  def __init__(self, jaxpr: core.Jaxpr) -> None:
+    if (count := _count_equations(jaxpr)) > MAX_EQUATIONS:
+      raise ValueError(
+          f"The function has {count:,} equations once its calls are inlined, "
+          f"and at most {MAX_EQUATIONS:,} can be analyzed. Use `lax.scan` for "
+          "repeated layers.")
+    self.values: list[Value] = []
+    self.ops: list[Op] = []
+    self.loops: list[range] = []
+    self.inputs = [self._value(aval, ()) for aval in jaxpr.in_avals]
+    self.scope = Scope(jaxpr)
+    self.outputs = self._visit(self.scope, self.inputs, _Place())
+
+  def _value(self, aval: core.AbstractValue, loops: tuple[int, ...]) -> int:
+    nbytes = bytes_per_device(aval)
+    if not core.is_constant_shape((nbytes, *loops)):
+      raise ValueError("Memory can be counted only for static shapes, but the "
+                       f"function has a value of type {aval.str_short()}.")
+    self.values.append(Value(aval, nbytes, loops))
+    return len(self.values) - 1
+
+  def _emit(self, eqn: core.JaxprEqn | None, args: Iterable[Node],
+            avals: Sequence[core.AbstractValue], place: _Place) -> list[int]:
+    inputs = [*(x for x in args if x is not None), *place.index]
+    depth = max([place.pinned, *(len(self.values[x].loops) for x in inputs)])
+    loops = place.loops if eqn and eqn.effects else place.loops[:depth]
+    outputs = [self._value(aval, loops) for aval in avals]
+    self.ops.append(
+        Op(eqn, inputs, outputs, math.prod(place.loops), place.inside))
+    return outputs
+
+  def _visit(self, scope: Scope, args: Sequence[Node], place: _Place
+             ) -> list[Node]:
+    jaxpr = scope.jaxpr
+    consts = [self._value(v.aval, ()) for v in jaxpr.constvars]
+    env = dict(safe_zip(jaxpr.all_invars, [*consts, *args]))
+    read = lambda x: env[x] if isinstance(x, core.Var) else None
+    for i, eqn in enumerate(jaxpr.eqns):
+      eqn, args = pe.as_policies_see(eqn), [read(x) for x in eqn.invars]
+      if bodies := jaxprs.bodies(eqn):
+        scope.calls[i] = [Scope(body) for body in bodies]
+        results = self._open(eqn, scope.calls[i], args, place)
+        defines = eqn.primitive.name in ("scan", "cond", "shard_map")
+      else:
+        results = self._emit(eqn, args, [v.aval for v in eqn.outvars], place)
+        defines = True
+      env.update(safe_zip(eqn.outvars, results))
+      if defines:
+        scope.defined.update(safe_zip(eqn.outvars, results))
+    return [read(x) for x in jaxpr.outvars]
+
+  def _open(self, eqn: core.JaxprEqn, scopes: list[Scope], args: list[Node],
+            outer: _Place) -> Sequence[Node]:
+    name = eqn.primitive.name
+    place = outer._replace(inside=(*outer.inside, eqn))
+    if name == "scan":
+      return self._open_scan(eqn, scopes[0], args, outer, place)
+    if name not in ("jit", "eval_jaxpr"):
+      place = place._replace(pinned=len(place.loops))
+    if name not in ("cond", "shard_map"):
+      return self._visit(scopes[0], args, place)
+    if name == "cond":
+      index, *args = args
+      place = place._replace(index=place.index + (index,) * (index is not None))
+    results = [self._visit(scope, args, place) for scope in scopes]
+    return [self._emit(None, ways, [v.aval], place)[0]
+            for v, *ways in zip(eqn.outvars, *results)]
+
+  def _open_scan(self, eqn: core.JaxprEqn, scope: Scope, args: list[Node],
+                 outer: _Place, place: _Place) -> list[int]:
+    num_consts, num_carry, _ = map(len, eqn.params["ft_in"].unpack())
+    loops = *place.loops, eqn.params["length"]
+    place = place._replace(loops=loops)
+    each_step = place._replace(pinned=len(loops))
+    start = len(self.ops)
+    changing = scope.jaxpr.invars[num_consts:]
+    scope.defined = {v: self._emit(None, [x], [v.aval], each_step)[0]
+                     for v, x in zip(changing, args[num_consts:])}
+    rows = list(scope.defined.values())
+    carry, ys = split_list(self._visit(scope, [*args[:num_consts], *rows], place),
+                           [num_carry])
+    for op, x in zip(self.ops[start:], carry):
+      op.inputs.extend([x] * (x is not None))
+    outer = outer._replace(pinned=len(outer.loops))
+    stacks = [self._emit(None, [y], [v.aval], outer)[0]
+              for v, y in zip(eqn.outvars[num_carry:], ys)]
+    self.loops.append(range(start, len(self.ops)))
+    # The final carry takes all that the carry into each step takes.
+    final = [self._emit(None, op.inputs, [v.aval], outer)[0]
+             for v, op in zip(eqn.outvars, self.ops[start:start + num_carry])]
+    return [*final, *stacks]
+
+  def dependents(self, seeds: Iterable[int]) -> set[int]:
+    """The values that are computed from ``seeds``, and those."""
+    readers: dict[int, list[Op]] = {}
+    for op in self.ops:
+      for x in op.inputs:
+        readers.setdefault(x, []).append(op)
+    found = set(seeds)
+    stack = list(found)
+    while stack:
+      source = stack.pop()
+      for op in readers.get(source, ()):
+        new = [x for x in self._affected(op, found) if x not in found]
+        found.update(new)
+        stack.extend(new)
+    return found
+
+  def _affected(self, op: Op, found: set[int]) -> list[int]:
+    eqn = op.eqn
+    rule = eqn and pe.partial_eval_jaxpr_custom_rules.get(eqn.primitive)
+    if not (eqn and rule and jaxprs.called(eqn)):
+      return op.outputs
+    # An unopened call, such as a while loop, may keep primals and tangents apart.
+    inputs = iter(op.inputs)
+    marked = [isinstance(x, core.Var) and next(inputs) in found
+              for x in eqn.invars]
+    _, _, affected, _, _ = rule(pe.everything_saveable, marked,
+                                [True] * len(marked), eqn)
+    return [x for x, a in zip(op.outputs, affected) if a]
