@@ -85,8 +85,8 @@ def with_vjp_rule(w, x):
 def with_ref_and_while(w, x):
   ref = jax.new_ref(jnp.ones((), x.dtype))
   ref[...] += 1
-  n = lax.while_loop(lambda n: n < 3, lambda n: n + 1, ref[...])
-  return layer(w, x) * n
+  n = lax.while_loop(lambda n: n < 3, lambda n: n + 1, 0.)
+  return layer(w, x) * n * ref[...]
 
 
 def with_dropout(w, x):

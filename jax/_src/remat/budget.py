@@ -16,6 +16,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 import dataclasses
 import math
 import numbers
@@ -26,6 +27,7 @@ import numpy as np
 from jax._src import core
 from jax._src import source_info_util
 from jax._src.interpreters import partial_eval as pe
+from jax._src.lax import lax
 from jax._src.remat import jaxprs
 from jax._src.remat import offload
 from jax._src.remat import policies
@@ -54,6 +56,10 @@ class Budget(policies.Policy):
         "hijax primitive without a `jvp`, or its own ref to differentiated "
         "values.")
 
+  def marked(self, jaxpr: core.Jaxpr, unknowns: Sequence[bool]) -> core.Jaxpr:
+    """``jaxpr`` with the values to save marked. The rest is to be recomputed."""
+    return jaxpr
+
   def _describe(self, option: str, value: Any) -> str:
     cost = f", cost={getattr(self.cost, '__name__', self.cost)}"
     return f"memory_budget({option}={value}{cost * bool(self.cost)})"
@@ -64,6 +70,9 @@ class SavedBudget(Budget):
   saved_bytes: int | None = None
   fraction: float | None = None
   window: int = solver.WINDOW
+
+  def marked(self, jaxpr: core.Jaxpr, unknowns: Sequence[bool]) -> core.Jaxpr:
+    return _plan(jaxpr, tuple(unknowns), self)
 
   def __repr__(self) -> str:
     option = "saved_bytes" if self.fraction is None else "fraction"
@@ -84,11 +93,8 @@ def saved_budget(saved_bytes: Any, fraction: Any, cost: Any) -> SavedBudget:
 
 
 @weakref_lru_cache
-def mark_saved(jaxpr: core.Jaxpr, unknowns: tuple[bool, ...], policy: Budget
-               ) -> core.Jaxpr:
-  """``jaxpr`` with the planned values marked. The rest is to be recomputed."""
-  if not isinstance(policy, SavedBudget):
-    return jaxpr.replace()
+def _plan(jaxpr: core.Jaxpr, unknowns: tuple[bool, ...], policy: SavedBudget
+          ) -> core.Jaxpr:
   graph = Graph(jaxpr)
   problem = problem_lib.build(graph, unknowns, policy.cost)
   limit = policy.saved_bytes
@@ -101,7 +107,7 @@ def mark_saved(jaxpr: core.Jaxpr, unknowns: tuple[bool, ...], policy: Budget
     raise ValueError(
         f"{policy!r} allows {limit} bytes, but {plan.size:.0f} bytes are the "
         "results of effects, which cannot be recomputed.")
-  return _mark(graph.scope, plan.saved, {}).replace()
+  return _mark(graph.scope, plan.saved, {}).replace()  # Never the cache key.
 
 
 def _mark(scope: Scope, saved: np.ndarray, marked: dict[Any, core.Jaxpr]
@@ -119,14 +125,17 @@ def _mark(scope: Scope, saved: np.ndarray, marked: dict[Any, core.Jaxpr]
     eqns = [jaxprs.with_bodies(pe.as_policies_see(eqn), calls[i])
             if i in calls else eqn for i, eqn in enumerate(jaxpr.eqns)]
     producers = jaxprs.producers(jaxpr)
-    def marker(v: core.Var) -> core.JaxprEqn:
-      if v in producers:
-        return jaxprs.new_eqn(producers[v], _saved_p, v, core.Var(v.aval))
-      return core.new_jaxpr_eqn([v], [core.Var(v.aval)], _saved_p, {},
-                                core.no_effects,
-                                source_info_util.new_source_info())
-    marked[key] = jaxprs.interpose(jaxpr.replace(eqns=eqns),
-                                   {v: marker(v) for v in chosen})
+    def unary(prim: core.Primitive, v: core.Var) -> core.JaxprEqn:
+      source = (producers[v].source_info if v in producers
+                else source_info_util.new_source_info())
+      return core.new_jaxpr_eqn([v], [core.Var(v.aval)], prim, {},
+                                core.no_effects, source,
+                                producers[v].ctx if v in producers else None)
+    jaxpr = jaxpr.replace(eqns=eqns)
+    # Readers get a copy of the saved value, so that no call has to pass it on.
+    for prim in lax.copy_p, _saved_p:
+      jaxpr = jaxprs.interpose(jaxpr, {v: unary(prim, v) for v in chosen})
+    marked[key] = jaxpr
   return marked[key]
 
 
@@ -137,9 +146,9 @@ _saved_p.def_abstract_eval(lambda x: x)
 
 def _split_saved(saveable: Any, unks_in: Any, inst_in: Any, eqn: core.JaxprEqn
                  ) -> pe.PartialEvalCustomResult:
-  identity = eqn.replace(primitive=core.stage_p)
+  identity = eqn.replace(primitive=lax.copy_p)
   if any(unks_in):
     return None, identity, [True], [True], []
-  return identity, None, [False], [True], list(eqn.outvars)
+  return identity, None, [False], [False], []
 
 pe.partial_eval_jaxpr_custom_rules[_saved_p] = _split_saved

@@ -31,8 +31,10 @@ from jax._src.lax import lax
 from jax._src.remat import jaxprs
 from jax._src.remat import policies
 from jax._src.remat.transfer import transfer_p
+from jax._src.util import cache
 
 
+@cache(trace_context_in_key=False)
 def bytes_per_device(aval: core.AbstractValue) -> int:
   """The size of one device's shard, as far as the type tells."""
   if not isinstance(aval, core.ShapedArray):

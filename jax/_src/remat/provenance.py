@@ -34,7 +34,7 @@ from jax._src.util import merge_lists, partition_list, weakref_lru_cache
 traceback_util.register_exclusion(__file__)
 
 # Primitives whose result is, for our purpose, their operand.
-_COPIES = {"remat_transfer", "reduce_precision", "device_put", "pvary", "stage"}
+_COPIES = {"remat_transfer", "reduce_precision", "device_put", "pvary", "copy"}
 
 
 def _is_array(x: Any) -> bool:

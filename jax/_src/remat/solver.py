@@ -154,6 +154,20 @@ def _between(problem: Problem, lean: Plan, rich: Plan) -> Plan | None:
   return plan if below and lean.size < plan.size < rich.size else None
 
 
+def frontier(problem: Problem, limit: int) -> list[Plan]:
+  """Up to ``limit`` plans that are each best at some price, smallest first."""
+  plans = [smallest(problem), _cheapest(problem)]
+  area = lambda gap: (gap[1].size - gap[0].size) * (gap[0].cost - gap[1].cost)
+  gaps = [(plans[0], plans[1])]
+  while gaps and len(plans) < limit:
+    gaps.sort(key=area)
+    lean, rich = gaps.pop()
+    if plan := _between(problem, lean, rich):
+      plans.append(plan)
+      gaps += [(lean, plan), (plan, rich)]
+  return sorted(plans, key=lambda plan: (plan.size, plan.cost))
+
+
 def _splice(problem: Problem, lean: Plan, rich: Plan, budget: float
             ) -> tuple[Plan, int]:
   """Follows ``rich`` for as long as the budget allows, and then ``lean``."""

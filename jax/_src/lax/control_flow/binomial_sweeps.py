@@ -137,14 +137,15 @@ class Sweeps:
                                        row, state, top, cts)
       stored = _set_rows(stored, map(partial(lax.select, store), state, top),
                          then.top)
-      marks = _set_row(
-          marks, lax.select(store, then.position, _row(marks, then.top)), then.top)
+      marks = marks.at[then.top].set(
+          lax.select(store, then.position, marks[then.top]))
       return (then, marks, state, stored, cts), None
 
     zero = np.int32(0)
     zeros = partial(map, ad_util.zeros_like_aval)
-    carry = (*schedule.start(), _rows(stored, zero),
-             _set_rows(stored, init, zero),
+    # Unless the read is made to come first, XLA copies all the stored states.
+    last, stored = lax.optimization_barrier((_rows(stored, zero), stored))
+    carry = (*schedule.start(), last, _set_rows(stored, init, zero),
              (zeros(const_avals), ct_carry, zeros(x_avals)))
     return loops.scan(body, carry, length=schedule.num_actions,
                       checkpoints=self.checkpoints)[0][-1]

@@ -1,0 +1,225 @@
+# Copyright 2026 The JAX Authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     https://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+
+"""Cuts a jaxpr where little is live, and recognizes pieces that repeat."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+import dataclasses
+import itertools
+import os
+from typing import Any
+
+import numpy as np
+
+from jax._src import core
+from jax._src import source_info_util
+from jax._src.interpreters import partial_eval as pe
+from jax._src.remat import costs
+from jax._src.remat import jaxprs
+from jax._src.remat import policies
+from jax._src.remat.offload import bytes_per_device
+from jax._src.sharding_impls import UnspecifiedValue
+from jax._src.util import weakref_lru_cache
+
+# A cut may hold this much more than the narrowest among its neighbors.
+_TOLERANCE = 1.5
+_NEIGHBORS = 8
+# How many orders of a custom derivative must agree for two calls to be the same.
+_RULE_ORDERS = 2
+_JAX_SOURCES = os.path.dirname(core.__file__) + os.sep
+
+
+@weakref_lru_cache
+def _num_products(jaxpr: core.Jaxpr) -> int:
+  return sum(map(_products_in, jaxpr.eqns))
+
+
+def _products_in(eqn: core.JaxprEqn) -> int:
+  return bool(costs.flops(eqn)) + sum(map(_num_products, jaxprs.called(eqn)))
+
+
+def _written(eqn: core.JaxprEqn) -> int:
+  return sum(bytes_per_device(v.aval) for v in eqn.outvars)
+
+
+def _is_wrapper(eqn: core.JaxprEqn) -> bool:
+  """Whether ``eqn`` only calls a function that is worth cutting."""
+  params = eqn.params
+  if eqn.primitive.name not in ("jit", "eval_jaxpr", "remat2"):
+    return False
+  shardings = *params.get("in_shardings", ()), *params.get("out_shardings", ())
+  body, = jaxprs.bodies(eqn)
+  return (all(isinstance(s, UnspecifiedValue) for s in shardings)
+          and not any((*params.get("in_layouts", ()), *params.get("out_layouts", ())))
+          and not params.get("differentiated")
+          and not policies.may_offload(params.get("policy"))
+          and (_products_in(eqn) > 1 or len(body.eqns) > 100 or any(
+              e.primitive.name == "scan" for e in jaxprs.all_eqns(body))))
+
+
+def inline_wrappers(jaxpr: core.Jaxpr) -> core.Jaxpr:
+  if not any(_is_wrapper(pe.as_policies_see(eqn)) for eqn in jaxpr.eqns):
+    return jaxpr
+  consts: dict[int, tuple[core.Var, Any]] = {}
+  eqns: list[core.JaxprEqn] = []
+  def inline(body: core.Jaxpr, args: Sequence[core.Atom],
+             scope: source_info_util.NameStack) -> list[core.Atom]:
+    env = dict(zip(body.invars, args))
+    for v, c in zip(body.constvars, body.consts):
+      env[v], _ = consts.setdefault(id(c), (core.Var(v.aval), c))
+    read = lambda x: env[x] if isinstance(x, core.Var) else x
+    for eqn in map(pe.as_policies_see, body.eqns):
+      invars = [read(x) for x in eqn.invars]
+      name_stack = scope + eqn.source_info.name_stack
+      if _is_wrapper(eqn):
+        outs = inline(*jaxprs.bodies(eqn), invars, name_stack)
+      else:
+        outs = [core.Var(v.aval) for v in eqn.outvars]
+        effects = {e.replace(input=read(e.input)) if hasattr(e, "input") else e  # type: ignore
+                   for e in eqn.effects}
+        eqns.append(eqn.replace(
+            invars=invars, outvars=outs, effects=effects,
+            source_info=eqn.source_info.replace(name_stack=name_stack)))
+      env.update(zip(eqn.outvars, outs))
+    return [read(x) for x in body.outvars]
+  outvars = inline(jaxpr, jaxpr.invars, source_info_util.NameStack())
+  constvars = [v for v, _ in consts.values()]
+  return assemble(jaxpr, [*constvars, *jaxpr.invars], outvars, eqns).with_consts(
+      [c for _, c in consts.values()])
+
+
+def assemble(like: core.Jaxpr, invars: Sequence[core.Var],
+             outvars: Sequence[core.Atom], eqns: Sequence[core.JaxprEqn]
+             ) -> core.Jaxpr:
+  return core.Jaxpr((), invars, outvars, eqns,
+                    pe.make_jaxpr_effects((), invars, outvars, eqns),
+                    like.debug_info.with_unknown_names(), like.is_high)
+
+
+@dataclasses.dataclass
+class Piece:
+  """Consecutive equations, and the variables that connect them to the rest."""
+  eqns: list[core.JaxprEqn]
+  invars: list[core.Var]
+  outvars: list[core.Var]
+
+
+class Cuts:
+  """``positions`` are where ``jaxpr.eqns`` may be cut, with both ends."""
+
+  def __init__(self, jaxpr: core.Jaxpr) -> None:
+    self.jaxpr = jaxpr
+    n = len(jaxpr.eqns)
+    self.last_use = {x: i for i, eqn in enumerate(jaxpr.eqns)
+                     for x in eqn.invars if isinstance(x, core.Var)}
+    self.last_use.update((x, n) for x in jaxpr.outvars if isinstance(x, core.Var))
+    change = np.zeros((2, n + 2), np.int64)
+    for i, eqn in enumerate(jaxpr.eqns):
+      for v in eqn.outvars:
+        if v in self.last_use:
+          amount = bytes_per_device(v.aval), not isinstance(v.aval, core.ShapedArray)
+          change[:, i + 1] += amount
+          change[:, self.last_use[v] + 1] -= amount
+    self.live, refs = change.cumsum(1)[:, :n + 1]
+    # A checkpoint cannot return a ref, so there is no cut while one is live.
+    self.positions = sorted({0, n, *(p for p in self._narrow(np.where(
+        refs, np.inf, self.live)) if not refs[p])})
+
+  def _narrow(self, width: np.ndarray) -> list[int]:
+    eqns = self.jaxpr.eqns
+    heavy = [i for i, eqn in enumerate(eqns) if _products_in(eqn)]
+    loops = [i for i, eqn in enumerate(eqns) if eqn.primitive.name == "scan"]
+    if len(heavy) < 2:
+      heavy = [i for i, eqn in enumerate(eqns)
+               if costs.default_cost(eqn) > _written(eqn)]
+    # The last of the narrowest places between each two heavy equations.
+    gaps = [stop - int(np.argmin(width[start + 1:stop + 1][::-1]))
+            for start, stop in itertools.pairwise(heavy)]
+    widths = width[gaps]
+    def is_narrow(i: int) -> bool:
+      sides = widths[max(i - _NEIGHBORS, 0):i], widths[i + 1:i + 1 + _NEIGHBORS]
+      least = [side.min(initial=np.inf) for side in sides]
+      # Where widths shrink along the model, only one side is comparable.
+      whole = all(len(side) == _NEIGHBORS for side in sides)
+      return widths[i] <= _TOLERANCE * (max(least) if whole else min(least))
+    return [*(p for i, p in enumerate(gaps) if is_narrow(i)),
+            *loops, *(i + 1 for i in loops)]
+
+  def piece(self, start: int, stop: int) -> Piece:
+    eqns = self.jaxpr.eqns[start:stop]
+    made = dict.fromkeys(v for eqn in eqns for v in eqn.outvars)
+    read = dict.fromkeys(x for eqn in eqns for x in eqn.invars
+                         if isinstance(x, core.Var) and x not in made)
+    return Piece(eqns, list(read),
+                 [v for v in made if self.last_use.get(v, -1) >= stop])
+
+
+def fingerprint(piece: Piece | core.Jaxpr, identities: list[Any],
+                orders: int = _RULE_ORDERS) -> Hashable:
+  """Equal for pieces of the same shape.
+
+  Two such pieces also compute the same, derivatives included, if they add the
+  same objects to ``identities``.
+  """
+  numbers = {v: i for i, v in enumerate(getattr(piece, "all_invars", piece.invars))}
+  identities.extend(getattr(piece, "consts", ()))
+  def atom(x: core.Atom) -> Hashable:
+    if isinstance(x, core.Var):
+      return numbers[x]
+    if np.ndim(x.val) or x.aval.dtype.kind not in "biufc":  # type: ignore
+      identities.append(x.val)
+      return x.aval
+    return x.aval, np.asarray(x.val).tobytes()
+  key: list[Any] = [v.aval for v in numbers]
+  for eqn in piece.eqns:
+    key.append((eqn.primitive, eqn.ctx, _params(eqn, identities, orders),
+                *map(atom, eqn.invars)))
+    for v in eqn.outvars:
+      numbers[v] = len(numbers)
+  return *key, *map(atom, piece.outvars)
+
+
+def _params(eqn: core.JaxprEqn, identities: list[Any], orders: int) -> Hashable:
+  params = eqn.params
+  if eqn.primitive.name == "custom_jvp_call":  # Each call makes a new closure.
+    rule = params["jvp_jaxpr_fun"]
+    key = (fingerprint(params["call_jaxpr"], identities, 0),
+           params["num_consts"], rule.debug_info.func_src_info)
+    # JAX's own rules are true derivatives, so the function decides them.
+    if not orders or _JAX_SOURCES in rule.debug_info.func_src_info:
+      return key
+    try:
+      jaxpr, consts, zeros = rule.call_wrapped(
+          *[False] * (len(eqn.invars) - params["num_consts"]))
+    except Exception:  # If the rule is needed, differentiation raises this again.
+      identities.append(rule)
+      return key
+    identities.extend(consts)
+    return *key, tuple(zeros), fingerprint(jaxpr, identities, orders - 1)
+  def value(x: Any) -> Hashable:
+    if isinstance(x, core.Jaxpr):
+      return x if eqn.primitive.name == "jit" else fingerprint(x, identities, orders)
+    if isinstance(x, tuple) and x and isinstance(x[0], core.Jaxpr):
+      return tuple(map(value, x))
+    if eqn.primitive.name in ("custom_vjp_call", "custom_lin") and not isinstance(
+        x, int):
+      identities.append(x)
+      return None
+    if eqn.primitive.name.startswith("call_hi_primitive"):
+      identities.append(x)
+      return type(x), *(fingerprint(j, identities) for j in jaxprs.called(eqn))
+    return x
+  return tuple((name, value(x)) for name, x in params.items())

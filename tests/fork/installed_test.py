@@ -1,0 +1,64 @@
+"""The installed fork, as the docs and the example show it."""
+
+from pathlib import Path
+import re
+import runpy
+
+from absl.testing import absltest, parameterized
+
+import jax
+from jax._src import config
+
+ROOT = Path(__file__).parents[2]
+CODE = re.compile(r"(?ms)^```python\n(.*?)^```")
+PAGES = [path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+         if CODE.search(path.read_text())]
+
+
+class InstalledTest(parameterized.TestCase):
+
+  @parameterized.named_parameters(
+      (f"{page.stem}_{remat3}", page, remat3)
+      for page in PAGES for remat3 in (False, True))
+  def test_code_on_page_runs(self, page, remat3):
+    names = {"__name__": "__main__"}
+    with config.remat3(remat3):
+      for block in CODE.findall(page.read_text()):
+        exec(block, names)
+    self.assertIn("jax", names)
+
+  def test_links_between_pages(self):
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+      for target in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", page.read_text()):
+        self.assertTrue((page.parent / target).exists(), f"{page}: {target}")
+
+  def test_example_trains_and_agrees(self):
+    example = runpy.run_path(str(ROOT / "examples/train_transformer.py"))
+    size = example["Size"](layers=1, width=16, batch=2, length=8)
+    plain, *others = example["compare"](size, steps=5)
+    self.assertLess(plain.losses[-1], plain.losses[0])
+    for run in others:
+      self.assertLess(run.gradient_error, 1e-4)
+      self.assertLess(run.report.saved_bytes, plain.report.saved_bytes)
+
+  def test_optax_and_linen_with_dropout_under_the_checker(self):
+    import flax.linen as nn
+    import optax
+
+    class Block(nn.Module):
+      @nn.compact
+      def __call__(self, x, train):
+        return nn.Dropout(0.5, deterministic=not train)(nn.gelu(nn.Dense(4)(x)))
+
+    model, x = nn.remat(Block, static_argnums=2)(), jax.numpy.ones((8, 4))
+    params = model.init(jax.random.key(0), x, False)
+    key = jax.random.key(1, impl="rbg")
+    loss = lambda p: (model.apply(p, x, True, rngs={"dropout": key}) ** 2).sum()
+    optimizer = optax.sgd(0.001)
+    with jax.debug_key_reuse(True):
+      updates, _ = optimizer.update(jax.grad(loss)(params), optimizer.init(params))
+    self.assertLess(loss(optax.apply_updates(params, updates)), loss(params))
+
+
+if __name__ == "__main__":
+  absltest.main()

@@ -1,0 +1,111 @@
+# Copyright 2026 The JAX Authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     https://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+
+from absl.testing import absltest, parameterized
+
+import jax
+from jax import lax
+from jax._src import test_util as jtu
+from jax._src.lax.control_flow.binomial import Schedule
+from jax.ad_checkpoint import checkpoint_name, memory_report
+import jax.numpy as jnp
+
+jax.config.parse_flags_with_absl()
+
+policies = jax.checkpoint_policies
+N = 2**14
+X = jax.ShapeDtypeStruct((N, N), "float32")
+GIB, DOT = 4 * N * N, 2 * N**3
+SAVE = policies.save_only_these_names("act")
+
+
+def layer(x, name="act"):
+  return jnp.sin(checkpoint_name(x @ x, name))
+
+
+def loop(f, length=5, **options):
+  return lambda x: lax.scan(lambda c, _: (f(c), None), x, length=length,
+                            **options)[0]
+
+
+@jtu.with_config(jax_remat3=False)
+class MemoryReportTest(jtu.JaxTestCase):
+
+  @parameterized.parameters(
+      (layer, 1, 0, 0), (jax.checkpoint(layer), 0, 0, 1),
+      (jax.checkpoint(layer, policy=SAVE), 1, 0, 0),
+      (jax.checkpoint(layer, policy=policies.offload(SAVE)), 0, 1, 0),
+      (jax.jit(loop(jax.checkpoint(layer))), 5, 0, 5),
+      (jax.checkpoint(loop(layer)), 0, 0, 5),
+      (jax.checkpoint(loop(jax.checkpoint(layer))), 0, 0, 10),
+      (loop(layer, 50, checkpoints=3), 3, 0, Schedule(50, 3).num_actions))
+  def test_totals(self, f, saved, host, dots):
+    report = memory_report(f, X)
+    self.assertEqual((report.saved_bytes, report.host_bytes,
+                      report.recomputed_flops), (saved * GIB, host * GIB, dots * DOT))
+
+  def test_name_and_line_through_jit_and_scan(self):
+    report = memory_report(jax.jit(loop(jax.checkpoint(layer, policy=SAVE))), X)
+    row, = [r for r in report.residuals if r.name == "act"]
+    self.assertEqual(row.nbytes, 5 * GIB)
+    self.assertRegex(row.source, r"memory_report_test.py:\d+ \(layer\)")
+
+  def test_repeated_layers_are_grouped(self):
+    f = jax.checkpoint(layer, policy=SAVE)
+    report = memory_report(lambda x: f(f(f(x))), X)
+    self.assertRegex(str(report), r"Source\n3.0 GiB +3  'act' .*\n2.0 GiB +2  sin")
+    self.assertLen(memory_report(lambda x: jax.checkpoint(layer)(
+        jax.checkpoint(layer)(x)), X).segments, 2)
+
+  def test_unused_names(self):
+    policy = policies.save_only_these_names("act", "atc", "result")
+    f = jax.checkpoint(lambda x: checkpoint_name(layer(x), "result"), policy=policy)
+    self.assertEqual(memory_report(f, X).unused_names, ("atc", "result"))
+    self.assertIn("'atc', 'result'", str(memory_report(f, X)))
+    inner = jax.checkpoint(layer, policy=SAVE)
+    self.assertEqual(memory_report(jax.checkpoint(inner), X).unused_names, ())
+
+  def test_peak_tells_placements_apart(self):
+    stack = lambda f: lambda x: f(f(f(f(f(f(x))))))
+    deep = lambda x: layer(layer(x))
+    whole, each = (memory_report(f, X).peak_bytes for f in (
+        jax.checkpoint(stack(deep)), stack(jax.checkpoint(deep))))
+    self.assertBetween(each, 5 * GIB, 0.9 * whole)
+
+  def test_other_arguments_are_held_fixed(self):
+    f = lambda x, name, *, train, key: (layer(x, name) if train else x, key)
+    report = memory_report(f, X, "mine", train=True, key=jax.random.key(0))
+    self.assertEqual(report.saved_bytes, GIB)
+
+  def test_names_stay_text_in_html(self):
+    name = "<script>alert('&')</script>"
+    f = jax.checkpoint(lambda x: layer(x, name),
+                       policy=policies.save_only_these_names(name, "<b>"))
+    page = memory_report(f, X)._repr_html_()
+    self.assertNotRegex(page, "<script|<b>")
+    self.assertRegex(page, "width:100.0%.*&lt;script&gt;.*&lt;b&gt;")
+
+  def test_nothing_saved(self):
+    report = memory_report(lambda x: x + 1, X)
+    self.assertStartsWith(str(report), "Saved on device: 0 B")
+    self.assertIn("0 B", report._repr_html_())
+
+
+@jtu.with_config(jax_remat3=True)
+class MemoryReportRemat3Test(MemoryReportTest):
+  pass
+
+
+if __name__ == "__main__":
+  absltest.main(testLoader=jtu.JaxTestLoader())

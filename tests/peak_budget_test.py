@@ -1,0 +1,231 @@
+# Copyright 2026 The JAX Authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     https://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+
+import functools
+import itertools
+
+from absl.testing import absltest, parameterized
+import hypothesis as hp
+import hypothesis.strategies as st
+import numpy as np
+
+import jax
+from jax import lax
+from jax._src import test_util as jtu
+from jax._src import test_warning_util
+from jax._src.remat import chain, peak, peak_budget
+from jax._src.remat.graph import Graph
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec as P
+
+jax.config.parse_flags_with_absl()
+jtu.request_cpu_devices(2)
+
+DEPTH = 6
+X = np.cos(np.arange(512, dtype=np.float32)).reshape(64, 8)
+UP = np.sin(np.arange(DEPTH * 256, dtype=np.float32)).reshape(DEPTH, 8, 32) / 4
+TIGHT, AMPLE = 24 * X.nbytes, 200 * X.nbytes
+
+
+def block(up, x, key):
+  hidden = jnp.tanh(x @ up)
+  keep = jax.random.bernoulli(key, np.float32(0.9), x.shape)
+  return x + jnp.where(keep, jax.nn.relu(hidden) @ up.T, 0)
+
+
+def unrolled(ups, x, key, block=block):
+  for up, k in zip(ups, jax.random.split(key, len(ups))):
+    x = block(up, x, k)
+  return x
+
+
+def scanned(ups, x, key):
+  step = lambda x, row: (block(row[0], x, row[1]), None)
+  return lax.scan(step, x, (jnp.stack(ups), jax.random.split(key, len(ups))))[0]
+
+
+def with_ref(ups, x, key):
+  scale = jax.new_ref(jnp.ones((), x.dtype))
+  x = unrolled(ups[:3], x, jax.random.fold_in(key, 0))
+  scale[...] += 1
+  return unrolled(ups[3:], x * scale[...], key)
+
+
+MODELS = dict(
+    unrolled=unrolled, scanned=scanned, with_ref=with_ref,
+    jitted=jax.jit(lambda *args: unrolled(*args) * X),
+    inner_checkpoints=functools.partial(unrolled, block=jax.checkpoint(block)),
+    batched=lambda ups, x, key: jax.vmap(unrolled, (None, 0, None))(
+        ups, x.reshape(2, -1, 8), key),
+    branched=lambda *args: lax.cond(args[1][0, 0] > 0, jnp.sin, jnp.cos,
+                                    unrolled(*args)))
+
+
+def arguments():
+  return list(UP), X, jax.random.key(0, impl="rbg")
+
+
+def within(peak_bytes, f):
+  policy = jax.checkpoint_policies.memory_budget(peak_bytes=peak_bytes)
+  return jax.checkpoint(f, policy=policy)
+
+
+def step(f):
+  return jax.jit(jax.grad(lambda *args: (f(*args) ** 2).sum()))
+
+
+def num_dots(f):
+  return step(f).lower(*arguments()).as_text().count("dot_general")
+
+
+def estimate(f, *args):
+  graph = Graph(step(f).trace(*args).lojax.jaxpr)
+  return peak.profile(graph, range(len(graph.ops)), set(graph.outputs)).max()
+
+
+def all_plans(options, i=0):
+  if i == len(options):
+    yield 0, 0
+  for option in options[i] if i < len(options) else ():
+    for rest, cost in all_plans(options, i + option.span):
+      yield max(option.peak, option.kept + rest), option.cost + cost
+
+
+@hp.settings(derandomize=True, deadline=None, database=None)
+@hp.given(st.lists(st.lists(st.tuples(st.integers(1, 2), *[st.integers(0, 9)] * 3),
+                            min_size=1, max_size=3), min_size=1, max_size=5),
+          st.integers(0, 30))
+def check_chain(rows, budget):
+  options = [[chain.Option(min(span, len(rows) - i), *rest) for span, *rest in row]
+             for i, row in enumerate(rows)]
+  plans = list(all_plans(options))
+  best = min((p for p in plans if p[0] <= budget), key=lambda p: p[::-1],
+             default=min(plans))
+  plan = chain.plans(options, budget, limit=2)[-1]
+  assert (plan.peak, plan.cost) == best
+  assert sum(option.cost for option in plan.options) == plan.cost
+
+
+@jtu.with_config(jax_remat3=False)
+class PeakBudgetTest(jtu.JaxTestCase):
+
+  def test_chain_against_brute_force(self):
+    check_chain()
+
+  @parameterized.named_parameters(MODELS.items())
+  @jtu.ignore_warning(message="No plan")
+  def test_gradient_is_unchanged(self, model):
+    self.assertAllClose(step(within(TIGHT, model))(*arguments()),
+                        step(model)(*arguments()), rtol=1e-3, atol=1e-2)
+
+  @parameterized.parameters(unrolled, jax.jit(unrolled), scanned)
+  def test_more_memory_means_less_recomputation(self, model):
+    budgets = TIGHT, TIGHT * 3 // 2, AMPLE
+    dots = [num_dots(within(n, model)) for n in budgets]
+    self.assertEqual(dots, sorted(dots, reverse=True))
+    self.assertGreater(dots[0], dots[-1])
+    self.assertEqual(dots[-1], num_dots(model))
+
+  def test_peak_is_below_that_of_one_block_of_recomputation(self):
+    self.assertLess(estimate(within(TIGHT, unrolled), *arguments()), 1.15 * TIGHT)
+    self.assertGreater(estimate(jax.checkpoint(unrolled), *arguments()), TIGHT)
+
+  def test_long_loop_gets_checkpoints(self):
+    def rollout(w, x):
+      return lax.scan(lambda x, _: (jnp.sin(x @ w), None), x, length=500)[0]
+    w = np.eye(8, dtype=np.float32)
+    compiled = step(within(40 * X.nbytes, rollout)).lower(w, X).compile()
+    self.assertLess(compiled.memory_analysis().temp_size_in_bytes, 46 * X.nbytes)
+    self.assertAllClose(compiled(w, X), step(rollout)(w, X), rtol=1e-3, atol=1e-3)
+
+  def test_warning_gives_an_estimate_that_fits(self):
+    def warnings(peak_bytes):
+      with test_warning_util.record_warnings() as caught:
+        step(within(peak_bytes, unrolled)).trace(*arguments())
+      return [str(w.message) for w in caught]
+    message, = warnings(1)
+    least = int(message.split("least estimate: ")[1].split()[0])
+    self.assertEmpty(warnings(least))
+    self.assertLen(warnings(least - 1), 1)
+
+  @jtu.thread_unsafe_test()
+  def test_repeated_blocks_are_solved_once(self):
+    def solves(depth):
+      with absltest.mock.patch.object(peak_budget, "_profile",
+                                      wraps=peak_budget._profile) as solve:
+        step(within(AMPLE, unrolled)).trace([UP[0]] * depth, *arguments()[1:])
+      return solve.call_count
+    self.assertEqual(solves(20), solves(5))
+
+  def test_blocks_that_differ_only_in_their_derivative(self):
+    def scaled_gradient(scale):
+      f = jax.custom_jvp(lambda x: x)
+      f.defjvp(lambda p, t: (p[0], scale * t[0]))
+      g = jax.custom_vjp(lambda x: x)
+      g.defvjp(lambda x: (x, None), lambda _, ct: (ct / (1 + scale),))
+      return f, g
+    for which in 0, 1:
+      def model(ups, x, key, which=which):
+        for scale, up in zip(itertools.count(1.), ups):
+          x = x + scaled_gradient(scale)[which](jnp.tanh(x @ up)) @ up.T / 9
+        return x
+      self.assertAllClose(step(within(AMPLE, model))(*arguments()),
+                          step(model)(*arguments()), rtol=1e-3, atol=1e-2)
+
+  def test_second_derivatives(self):
+    ups, x, key = arguments()
+    def loss(f):
+      return lambda s: jnp.sin(f([up * s for up in ups[:3]], x, key)).sum()
+    for second in jax.hessian, lambda f: jax.grad(jax.grad(f)):
+      self.assertAllClose(jax.jit(second(loss(within(AMPLE, unrolled))))(1.),
+                          jax.jit(second(loss(unrolled)))(1.), rtol=1e-3)
+
+  def test_key_reuse_verdicts(self):
+    same_key = lambda ups, x, key: block(ups[1], block(ups[0], x, key), key)
+    with jax.debug_key_reuse(True):
+      step(within(TIGHT, unrolled)).trace(*arguments())
+      with self.assertRaises(jax.errors.KeyReuseError):
+        step(within(TIGHT, same_key)).trace(*arguments())
+
+  @jtu.with_explicit_mesh((2,), ("i",))
+  def test_sharded(self, mesh):
+    def model(ups, x):
+      for up in ups:
+        x = x + jnp.tanh(x @ up) @ up.T
+      return x
+    per_shard = functools.partial(jax.shard_map, in_specs=(P(), P("i")),
+                                  out_specs=P("i"))
+    args = list(UP), jax.device_put(X, P("i"))
+    for f in within(TIGHT // 2, model), per_shard(within(TIGHT // 2, model)):
+      self.assertAllClose(step(f)(*args), step(model)(*args), rtol=1e-3, atol=.1)
+
+  def test_function_without_equations_or_products(self):
+    for f in lambda x: x, jnp.sin, lambda x: jnp.exp(jnp.sin(jnp.cos(x))):
+      self.assertAllClose(step(within(AMPLE, f))(X), step(f)(X))
+
+  @parameterized.parameters(dict(peak_bytes=-1), dict(peak_bytes="1GB"),
+                            dict(peak_bytes=1, fraction=0.5),
+                            dict(peak_bytes=1, saved_bytes=1))
+  def test_bad_option_is_named(self, **options):
+    with self.assertRaisesRegex((TypeError, ValueError), "peak_bytes"):
+      jax.checkpoint_policies.memory_budget(**options)
+
+
+@jtu.with_config(jax_remat3=True)
+class PeakBudgetRemat3Test(PeakBudgetTest):
+  pass
+
+
+if __name__ == "__main__":
+  absltest.main(testLoader=jtu.JaxTestLoader())
