@@ -52,7 +52,8 @@ def main() -> None:
   axes.plot(*zip(*by_hand.values()), "s", label="placed by hand")
   for name, (peak, share) in by_hand.items():
     axes.annotate(name, (peak, share), (6 if peak < 600 else -6, 4),
-                  textcoords="offset points", ha="left" if peak < 600 else "right")
+                  textcoords="offset points",
+                  ha="left" if peak < 600 else "right")
   axes.set(xlabel="peak as compiled for a TPU v5e (MiB)", xlim=(0, None),
            ylabel="recomputed (forward passes)", ylim=(-0.05, 1.1))
   axes.legend(loc="center right")

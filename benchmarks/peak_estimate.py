@@ -1,4 +1,4 @@
-"""The estimated peak against the compilers'. Pass `tpu` if libtpu is at hand."""
+"""The estimated peak against the compilers'. Pass `tpu` if you have libtpu."""
 
 from __future__ import annotations
 
@@ -31,7 +31,8 @@ def main() -> None:
   on_tpu = [True] * ("tpu" in sys.argv) + [False]
   print("| Workload | Input | Estimate |", "TPU |" * on_tpu[0], "CPU |")
   for name, sizes in SIZES:
-    block, params, x, key = workloads.abstract(workloads.WORKLOADS[name], **sizes)
+    block, params, x, key = workloads.abstract(workloads.WORKLOADS[name],
+                                               **sizes)
     f: Callable = functools.partial(workloads.unrolled, jax.checkpoint(block))
     args = [params] * 2, x, key
     peaks = [memory_report(f, *args).peak_bytes, *(

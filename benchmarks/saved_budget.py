@@ -1,4 +1,4 @@
-"""Saved bytes against recomputation and step time. Draws docs/saved-budget.svg."""
+"""Saved bytes against recomputation and time. Draws docs/saved-budget.svg."""
 
 from __future__ import annotations
 

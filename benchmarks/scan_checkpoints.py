@@ -47,7 +47,7 @@ def main() -> None:
   points = {name: (kib(f), seconds[name] * 1e3) for name, f in steps.items()}
   for name, (size, ms) in points.items():
     print(f"| {name} | {size:,.0f} KiB | {ms:.0f} ms |")
-  print(f"time against Equinox: {seconds['n = 10'] / seconds['Equinox, 10']:.2f}")
+  print(f"against Equinox: {seconds['n = 10'] / seconds['Equinox, 10']:.2f}")
   for length in 10**3, 10**6:
     start = time.perf_counter()
     size = kib(compiled(ours(10), length))

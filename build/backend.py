@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Generator
 import contextlib
 import io
 from pathlib import Path
@@ -47,7 +47,7 @@ def _stamp_version(source: bytes, version: str) -> bytes:
 
 
 @contextlib.contextmanager
-def _whole_or_absent(target: Path) -> Iterator[Path]:
+def _whole_or_absent(target: Path) -> Generator[Path]:
   target.parent.mkdir(parents=True, exist_ok=True)
   with tempfile.TemporaryDirectory(dir=target.parent) as folder:
     partial = Path(folder, "partial")

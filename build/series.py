@@ -7,7 +7,7 @@ message, a line ``---``, and its edits to upstream files.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
 import contextlib
 import dataclasses
 from pathlib import Path, PurePosixPath
@@ -128,7 +128,7 @@ def apply(topic: Topic, git: Git) -> None:
 
 
 @contextlib.contextmanager
-def assembled(release: Release, topics: Iterable[Topic]) -> Iterator[Path]:
+def assembled(release: Release, topics: Iterable[Topic]) -> Generator[Path]:
   """A temporary folder with the topics applied to the release."""
   with tempfile.TemporaryDirectory() as folder:
     git = Git(Path(folder))
@@ -140,7 +140,7 @@ def assembled(release: Release, topics: Iterable[Topic]) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def committed(release: Release, topics: Iterable[Topic], trailers: bool = True
-              ) -> Iterator[Git]:
+              ) -> Generator[Git]:
   """A temporary repository: the release, then one commit per topic."""
   with tempfile.TemporaryDirectory() as folder:
     git = Git(Path(folder))

@@ -175,7 +175,7 @@ class WorkTree:
   def save(self, into: str | None = None) -> list[str]:
     """Writes the work tree's topics to the checkout. Returns what changed."""
     if not self.exists():
-      raise ForkError("There is no work tree. Run `python3 build/fork.py edit`.")
+      raise ForkError("There is no work tree yet. Run the `edit` command.")
     if self.git.busy():
       raise ForkError(f"Finish or abort the rebase in {self.git.path} first.")
     self._commit_edits(into)

@@ -105,7 +105,7 @@ def compare(size: Size, steps: int) -> list[Run]:
       if i % 10 == 0 or i == steps - 1:
         print(f"  step {i:2}  loss {value:.4f}", flush=True)
     runs.append(Run(name, losses, float(np.median(seconds)),
-                    abs(first - reference).max() / abs(reference).max(),
+                    float(abs(first - reference).max() / abs(reference).max()),
                     memory_report(objective, params, tokens, keys[0])))
   return runs
 

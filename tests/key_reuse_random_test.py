@@ -113,7 +113,8 @@ def trees(depth, planted):
   child, correct = trees(depth - 1, planted), trees(depth // 2, False)
   nodes = [st.tuples(UNARY, child), st.tuples(UNARY, child),
            st.tuples(BINARY, child, correct)]
-  return st.one_of(*nodes, *[st.tuples(st.just(reuse), correct, correct)] * planted)
+  return st.one_of(*nodes,
+                   *[st.tuples(st.just(reuse), correct, correct)] * planted)
 
 
 def build(tree, checkpoints=True):

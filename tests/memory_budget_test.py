@@ -98,15 +98,15 @@ LAYERS = st.recursive(
     st.sampled_from([layer, with_vjp_rule, with_ref_and_while, with_dropout]),
     lambda inner: st.one_of(
         inner.map(jax.jit), inner.map(jax.checkpoint),
-        inner.map(lambda f: lambda w, x: lax.scan(
-            lambda x, s: (f(w * s, x), x), x, jnp.arange(1., 4.))[1].mean(0)),
-        inner.map(lambda f: lambda w, x: lax.scan(
-            lambda x, _: (f(w, x), None), x, length=2)[0]),
+        inner.map(lambda f: lambda w, x: lax.scan(lambda x, s: (f(
+            w * s, x), x), x, jnp.arange(1., 4.))[1].mean(0)),
+        inner.map(lambda f: lambda w, x: lax.scan(lambda x, _: (f(w, x), None),
+                                                  x, length=2)[0]),
         inner.map(lambda f: lambda w, x: jax.vmap(f, (None, 0))(w, x[None])[0]),
         st.tuples(inner, inner).map(lambda fs: lambda w, x: lax.cond(
             x[0, 0] > 0, *fs, w, x)),
-        st.tuples(inner, inner).map(lambda fs: lambda w, x: fs[0](w, fs[1](w, x)))),
-    max_leaves=3)
+        st.tuples(inner, inner).map(lambda fs: lambda w, x: fs[0]
+                                    (w, fs[1](w, x)))), max_leaves=3)
 
 
 def budgeted(f, **options):
@@ -116,7 +116,8 @@ def budgeted(f, **options):
 def saved_bytes(f, *args):
   jaxpr = jax.make_jaxpr(lambda *xs: jax.vjp(f, *xs)[1])(*args)
   kept = {v for v in jaxpr.outvars if isinstance(v, core.Var)}
-  return sum(v.aval.size * v.aval.dtype.itemsize for v in kept - {*jaxpr.invars})
+  return sum(
+      v.aval.size * v.aval.dtype.itemsize for v in kept - {*jaxpr.invars})
 
 
 def grad(f):
@@ -147,7 +148,8 @@ class SolverTest(jtu.JaxTestCase):
   def test_long_chain_is_spliced_to_the_optimum(self):
     n = 5 * solver.WINDOW
     problem = solver.Problem(np.ones(n + 1), np.arange(-1, n), np.ones(n),
-                             np.stack([np.arange(n)] * 2, 1), np.arange(1, n + 1))
+                             np.stack([np.arange(n)] * 2, 1),
+                             np.arange(1, n + 1))
     plan = solver.solve(problem, 777)
     self.assertEqual((plan.size, plan.cost), (777, n - 777))
 
@@ -173,8 +175,10 @@ class MemoryBudgetTest(jtu.JaxTestCase):
     check_random_program()
 
   def test_each_product_that_fits_is_saved(self):
-    dots = [dots_in_backward_pass(budgeted(layer, saved_bytes=n * X.nbytes), W, X)
-            for n in range(3)]
+    dots = [
+        dots_in_backward_pass(budgeted(layer, saved_bytes=n * X.nbytes), W, X)
+        for n in range(3)
+    ]
     plain = dots_in_backward_pass(layer, W, X)
     self.assertEqual(dots, [plain + 2, plain + 1, plain])
 
@@ -236,8 +240,9 @@ class MemoryBudgetTest(jtu.JaxTestCase):
 
   @parameterized.parameters(
       ({}, "saved_bytes"), (dict(saved_bytes=-1), "saved_bytes"),
-      (dict(saved_bytes="1GB"), "saved_bytes"), (dict(saved_bytes=.5), "fraction"),
-      (dict(fraction=1.5), "fraction"), (dict(fraction=math.nan), "fraction"),
+      (dict(saved_bytes="1GB"), "saved_bytes"),
+      (dict(saved_bytes=.5), "fraction"), (dict(fraction=1.5), "fraction"),
+      (dict(fraction=math.nan), "fraction"),
       (dict(saved_bytes=1, fraction=0.5), "saved_bytes and fraction"),
       (dict(fraction=1, cost=3), "cost"),
       (dict(fraction=1, cost=lambda *_, **__: None), "cost.*None"))
@@ -248,8 +253,8 @@ class MemoryBudgetTest(jtu.JaxTestCase):
   def test_combining_is_refused(self):
     policy = policies.memory_budget(fraction=0.5)
     for combine in (
-        lambda: policies.save_from_both_policies(policies.dots_saveable, policy),
-        lambda: policies.offload(policy),
+        lambda: policies.save_from_both_policies(
+            policies.dots_saveable, policy), lambda: policies.offload(policy),
         lambda: jax.checkpoint(layer, policy=policy, offload_argnums=0)):
       with self.assertRaisesRegex(ValueError, "cannot be combined"):
         combine()

@@ -52,8 +52,9 @@ class MemoryReportTest(jtu.JaxTestCase):
       (loop(layer, 50, checkpoints=3), 3, 0, Schedule(50, 3).num_actions))
   def test_totals(self, f, saved, host, dots):
     report = memory_report(f, X)
-    self.assertEqual((report.saved_bytes, report.host_bytes,
-                      report.recomputed_flops), (saved * GIB, host * GIB, dots * DOT))
+    self.assertEqual(
+        (report.saved_bytes, report.host_bytes, report.recomputed_flops),
+        (saved * GIB, host * GIB, dots * DOT))
 
   def test_name_and_line_through_jit_and_scan(self):
     report = memory_report(jax.jit(loop(jax.checkpoint(layer, policy=SAVE))), X)
@@ -64,13 +65,15 @@ class MemoryReportTest(jtu.JaxTestCase):
   def test_repeated_layers_are_grouped(self):
     f = jax.checkpoint(layer, policy=SAVE)
     report = memory_report(lambda x: f(f(f(x))), X)
-    self.assertRegex(str(report), r"Source\n3.0 GiB +3  'act' .*\n2.0 GiB +2  sin")
+    self.assertRegex(str(report),
+                     r"Source\n3.0 GiB +3  'act' .*\n2.0 GiB +2  sin")
     self.assertLen(memory_report(lambda x: jax.checkpoint(layer)(
         jax.checkpoint(layer)(x)), X).segments, 2)
 
   def test_unused_names(self):
     policy = policies.save_only_these_names("act", "atc", "result")
-    f = jax.checkpoint(lambda x: checkpoint_name(layer(x), "result"), policy=policy)
+    f = jax.checkpoint(lambda x: checkpoint_name(layer(x), "result"),
+                       policy=policy)
     self.assertEqual(memory_report(f, X).unused_names, ("atc", "result"))
     self.assertIn("'atc', 'result'", str(memory_report(f, X)))
     inner = jax.checkpoint(layer, policy=SAVE)

@@ -103,12 +103,16 @@ def all_plans(options, i=0):
 
 
 @hp.settings(derandomize=True, deadline=None, database=None)
-@hp.given(st.lists(st.lists(st.tuples(st.integers(1, 2), *[st.integers(0, 9)] * 3),
-                            min_size=1, max_size=3), min_size=1, max_size=5),
-          st.integers(0, 30))
+@hp.given(
+    st.lists(
+        st.lists(st.tuples(st.integers(1, 2), *[st.integers(0, 9)] * 3),
+                 min_size=1, max_size=3), min_size=1, max_size=5),
+    st.integers(0, 30))
 def check_chain(rows, budget):
-  options = [[chain.Option(min(span, len(rows) - i), *rest) for span, *rest in row]
-             for i, row in enumerate(rows)]
+  options = [[
+      chain.Option(min(span,
+                       len(rows) - i), *rest) for span, *rest in row
+  ] for i, row in enumerate(rows)]
   plans = list(all_plans(options))
   best = min((p for p in plans if p[0] <= budget), key=lambda p: p[::-1],
              default=min(plans))
@@ -138,7 +142,8 @@ class PeakBudgetTest(jtu.JaxTestCase):
     self.assertEqual(dots[-1], num_dots(model))
 
   def test_peak_is_below_that_of_one_block_of_recomputation(self):
-    self.assertLess(estimate(within(TIGHT, unrolled), *arguments()), 1.15 * TIGHT)
+    self.assertLess(estimate(within(TIGHT, unrolled), *arguments()),
+                    1.15 * TIGHT)
     self.assertGreater(estimate(jax.checkpoint(unrolled), *arguments()), TIGHT)
 
   def test_long_loop_gets_checkpoints(self):
@@ -146,8 +151,10 @@ class PeakBudgetTest(jtu.JaxTestCase):
       return lax.scan(lambda x, _: (jnp.sin(x @ w), None), x, length=500)[0]
     w = np.eye(8, dtype=np.float32)
     compiled = step(within(40 * X.nbytes, rollout)).lower(w, X).compile()
-    self.assertLess(compiled.memory_analysis().temp_size_in_bytes, 46 * X.nbytes)
-    self.assertAllClose(compiled(w, X), step(rollout)(w, X), rtol=1e-3, atol=1e-3)
+    self.assertLess(compiled.memory_analysis().temp_size_in_bytes,
+                    46 * X.nbytes)
+    self.assertAllClose(compiled(w, X),
+                        step(rollout)(w, X), rtol=1e-3, atol=1e-3)
 
   def test_warning_gives_an_estimate_that_fits(self):
     def warnings(peak_bytes):
@@ -208,7 +215,9 @@ class PeakBudgetTest(jtu.JaxTestCase):
                                   out_specs=P("i"))
     args = list(UP), jax.device_put(X, P("i"))
     for f in within(TIGHT // 2, model), per_shard(within(TIGHT // 2, model)):
-      self.assertAllClose(step(f)(*args), step(model)(*args), rtol=1e-3, atol=.1)
+      self.assertAllClose(
+          step(f)(*args),
+          step(model)(*args), rtol=1e-3, atol=.1)
 
   def test_function_without_equations_or_products(self):
     for f in lambda x: x, jnp.sin, lambda x: jnp.exp(jnp.sin(jnp.cos(x))):

@@ -128,7 +128,8 @@ def trees(leaves):
   def extend(inner):
     return st.one_of(
         checkpointed(inner),
-        st.tuples(st.sampled_from([loop, loop_with_invariant, jit, vmap]), inner),
+        st.tuples(st.sampled_from([loop, loop_with_invariant, jit, vmap]),
+                  inner),
         st.tuples(st.sampled_from([sequence, product, branch]), inner, inner))
   body = st.recursive(st.tuples(st.sampled_from(leaves)), extend, max_leaves=3)
   return st.one_of(checkpointed(body), extend(checkpointed(body)))
@@ -137,8 +138,9 @@ def trees(leaves):
 @st.composite
 def programs(draw):
   """Up to two transformations. The check adds a third, the gradient."""
-  transforms = draw(st.lists(
-      st.sampled_from([vmap, jit, grad, jvp, linearize, transpose]), max_size=2))
+  transforms = draw(
+      st.lists(st.sampled_from([vmap, jit, grad, jvp, linearize, transpose]),
+               max_size=2))
   reverse_only = {jvp, linearize, transpose}.isdisjoint(transforms)
   tree = draw(trees([named, named_fwd, dense, jvp_rule]
                     + [vjp_rule] * reverse_only))
@@ -170,7 +172,8 @@ def saved_bytes(tree):
 
 
 @hp.settings(derandomize=True, deadline=None, database=None,
-             max_examples=NUM_PROGRAMS, suppress_health_check=list(hp.HealthCheck))
+             max_examples=NUM_PROGRAMS,
+             suppress_health_check=list(hp.HealthCheck))
 @hp.given(programs())
 def check_parity(tree):
   want, sizes = value_and_grad(tree, False), []

@@ -73,10 +73,12 @@ class Remat3PoliciesTest(jtu.JaxTestCase):
 
   def test_loop_invariant_is_saved_once(self):
     def f(x):
-      step = lambda c, _: (jnp.sin(c * checkpoint_name(jnp.sin(x), "act")), None)
+      step = lambda c, _: (jnp.sin(c * checkpoint_name(jnp.sin(x), "act")), None
+                          )
       return jax.lax.scan(step, x, length=5)[0]
     _, pullback = jax.vjp(jax.checkpoint(f, policy=SAVE_ACT), jnp.asarray(X))
-    self.assertEqual([r.shape for r in jax.tree.leaves(pullback)], [X.shape] * 2)
+    self.assertEqual([r.shape for r in jax.tree.leaves(pullback)],
+                     [X.shape] * 2)
 
   def test_inner_checkpoint_with_a_prevent_cse_tuple(self):
     inner = jax.checkpoint(jnp.sin, prevent_cse=(True,))

@@ -66,18 +66,17 @@ TRANSFORMS = dict(
     jvp=in_w(lambda f: lambda w: jax.jvp(f, (w,), (w,))),
     linearize=in_w(lambda f: lambda w: jax.linearize(f, w)[1](w)),
     hessian=in_w(jax.hessian),
-    grad_of_grad=in_w(lambda f: jax.grad(lambda w: (jax.grad(f)(w) ** 2).sum())),
+    grad_of_grad=in_w(lambda f: jax.grad(lambda w: (jax.grad(f)(w)**2).sum())),
     grad_of_jvp=in_w(lambda f: jax.grad(lambda w: jax.jvp(f, (w,), (w,))[1])),
-    grad_of_vmap=in_w(lambda f: jax.grad(
-        lambda w: jax.vmap(f)(jnp.stack([w, -w])).sum())),
-    vmap_of_grad=in_w(
-        lambda f: lambda w: jax.vmap(jax.grad(f))(jnp.stack([w, -w]))),
+    grad_of_vmap=in_w(lambda f: jax.grad(lambda w: jax.vmap(f)
+                                         (jnp.stack([w, -w])).sum())),
+    vmap_of_grad=in_w(lambda f: lambda w: jax.vmap(jax.grad(f))
+                      (jnp.stack([w, -w]))),
     in_checkpoint=lambda f: everything(jax.checkpoint(f)),
-    in_saving_checkpoint=lambda f: everything(jax.checkpoint(
-        f, policy=jax.checkpoint_policies.dots_saveable)),
-    in_scan=in_w(lambda f: jax.grad(looped(f))),
-    in_cond=in_w(lambda f: jax.grad(
-        lambda w: lax.cond(w[0, 0] < 0, f, jnp.sum, w))))
+    in_saving_checkpoint=lambda f: everything(
+        jax.checkpoint(f, policy=jax.checkpoint_policies.dots_saveable)),
+    in_scan=in_w(lambda f: jax.grad(looped(f))), in_cond=in_w(
+        lambda f: jax.grad(lambda w: lax.cond(w[0, 0] < 0, f, jnp.sum, w))))
 
 
 @functools.cache
@@ -148,7 +147,9 @@ class ScanCheckpointsTest(jtu.JaxTestCase):
       def loss(w, h, xs):
         return lax.scan(lambda h, _: (jnp.sin(h @ w), None), h, length=length,
                         checkpoints=8)[0].sum()
-      step = jax.jit(TRANSFORMS[name](loss)).lower(W, np.ones((999, 3), "f"), 0.)
+
+      step = jax.jit(TRANSFORMS[name](loss)).lower(W, np.ones((999, 3), "f"),
+                                                   0.)
       return step.compile().memory_analysis().temp_size_in_bytes
     self.assertLess(size(10**5), 1.1 * size(100))
 
@@ -177,8 +178,9 @@ class ScanCheckpointsTest(jtu.JaxTestCase):
     args = W, jax.device_put(H, P("i")), inputs(9)
     self.assertSame(everything, *args)
     def per_shard(f):
-      return everything(jax.shard_map(lambda *a: lax.psum(f(*a), "i"),
-                                      in_specs=(P(), P("i"), P()), out_specs=P()))
+      return everything(
+          jax.shard_map(lambda *a: lax.psum(f(*a), "i"),
+                        in_specs=(P(), P("i"), P()), out_specs=P()))
     self.assertSame(per_shard, *args)
 
   def test_not_differentiated_it_is_the_plain_scan(self):
@@ -206,7 +208,8 @@ class ScanCheckpointsTest(jtu.JaxTestCase):
 
   @parameterized.parameters(0, -1, 2.5, "many", True)
   def test_bad_count(self, checkpoints):
-    with self.assertRaisesRegex((TypeError, ValueError), "checkpoints.*positive"):
+    with self.assertRaisesRegex((TypeError, ValueError),
+                                "checkpoints.*positive"):
       rnn(checkpoints=checkpoints)(W, H, inputs(4))
 
   def test_too_many_steps_are_refused(self):

@@ -29,7 +29,8 @@ class InstalledTest(parameterized.TestCase):
 
   def test_links_between_pages(self):
     for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
-      for target in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", page.read_text()):
+      for target in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)",
+                               page.read_text()):
         self.assertTrue((page.parent / target).exists(), f"{page}: {target}")
 
   def test_example_trains_and_agrees(self):
@@ -56,7 +57,8 @@ class InstalledTest(parameterized.TestCase):
     loss = lambda p: (model.apply(p, x, True, rngs={"dropout": key}) ** 2).sum()
     optimizer = optax.sgd(0.001)
     with jax.debug_key_reuse(True):
-      updates, _ = optimizer.update(jax.grad(loss)(params), optimizer.init(params))
+      updates, _ = optimizer.update(
+          jax.grad(loss)(params), optimizer.init(params))
     self.assertLess(loss(optax.apply_updates(params, updates)), loss(params))
 
 

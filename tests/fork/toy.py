@@ -110,7 +110,7 @@ class ToyTest(absltest.TestCase):
     return folder
 
   def fork(self, *args, fails=None, env=None):
-    """Runs a command. ``fails`` is a pattern for the error that it must give."""
+    """Runs a command. ``fails`` is a pattern for the error it must give."""
     done = subprocess.run([sys.executable, self.root / "build/fork.py", *args],
                           capture_output=True, text=True, env=env)
     if fails is None:

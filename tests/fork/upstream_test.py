@@ -29,9 +29,9 @@ class UpstreamTest(toy.ToyTest):
   def compare(self, files, *options):
     patched = self.add_release("9", toy.CORE.replace("line2 = 2", "line2 = 0"))
     toy.write(self.folder / "their tests", files)
-    return upstream.compare(
-        Path(sys.executable), self.release, patched, self.folder / "their tests",
-        [*files, *options], self.folder / "cache")
+    return upstream.compare(Path(sys.executable), self.release, patched,
+                            self.folder / "their tests", [*files, *options],
+                            self.folder / "cache")
 
   def test_report_and_cache(self):
     self.compare({"a_test.py": TESTS})
@@ -59,9 +59,11 @@ class UpstreamTest(toy.ToyTest):
     self.assertEqual(result.lost, ["a_test.py::test (did not run)"])
 
   def test_topic_that_needs_a_later_one(self):
-    check = lambda: checks.check_topics(Project(self.root), Path(sys.executable), [])
+    check = lambda: checks.check_topics(Project(self.root), Path(sys.executable
+                                                                ), [])
     check()
-    toy.write(self.root, {"tests/first_test.py": self.read("tests/second_test.py")})
+    toy.write(self.root,
+              {"tests/first_test.py": self.read("tests/second_test.py")})
     with self.assertRaisesRegex(ForkError, "first need a later topic"):
       check()
 

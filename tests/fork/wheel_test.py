@@ -33,7 +33,8 @@ class WheelTest(toy.ToyTest):
 
   def test_wheel_from_the_sdist_is_the_same(self):
     name = self.hook(self.root, "build_sdist").stdout.strip()
-    tarfile.open(self.root / "out" / name).extractall(self.folder, filter="data")
+    tarfile.open(self.root / "out" / name).extractall(self.folder,
+                                                      filter="data")
     unpacked = self.folder / name.removesuffix(".tar.gz")
     name = self.hook(unpacked, "build_wheel").stdout.strip()
     self.wheel()
@@ -58,8 +59,9 @@ class WheelTest(toy.ToyTest):
   def test_old_python(self):
     script = ("import runpy, sys; sys.version_info = (3, 11); "
               "runpy.run_path(sys.argv[1])")
-    done = subprocess.run([sys.executable, "-c", script, toy.ROOT / "build/fork.py"],
-                          capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", script, toy.ROOT / "build/fork.py"],
+        capture_output=True, text=True)
     self.assertIn("Python 3.12 or newer is needed", done.stderr)
 
 

@@ -89,15 +89,18 @@ class WorkTreeTest(toy.ToyTest):
     self.fork("check")
 
   def test_rebase_reports_a_topic_that_became_empty(self):
-    self.add_release("2.0", toy.CORE.replace("line28 = 28", "line28 = 'second'"))
-    self.assertRegex(self.fork("rebase", "2.0"), "first: applies\nsecond: EMPTY")
+    self.add_release("2.0", toy.CORE.replace("line28 = 28",
+                                             "line28 = 'second'"))
+    self.assertRegex(self.fork("rebase", "2.0"),
+                     "first: applies\nsecond: EMPTY")
     self.assertIn("jax===2.0", self.read("pyproject.toml"))
     self.assertIn("jax-2.0+remat.7", self.fork("wheel"))
 
   def test_rebase_with_a_conflict(self):
     self.add_release("2.0", toy.CORE.replace("line2 = 2", "line2 = 'theirs'"))
     report = self.fork("rebase", "2.0", fails="conflict: first.*--abort")
-    self.assertEqual(report, "first: CONFLICT in jax/core.py\nsecond: applies\n")
+    self.assertEqual(report,
+                     "first: CONFLICT in jax/core.py\nsecond: applies\n")
     self.assertIn("jax===1.2.3", self.read("pyproject.toml"))
     self.fork("check", fails="rebase")
     toy.git(self.tree, "checkout", "--theirs", "jax/core.py")

@@ -57,7 +57,7 @@ class Budget(policies.Policy):
         "values.")
 
   def marked(self, jaxpr: core.Jaxpr, unknowns: Sequence[bool]) -> core.Jaxpr:
-    """``jaxpr`` with the values to save marked. The rest is to be recomputed."""
+    """``jaxpr`` with the values to save marked. The rest is recomputed."""
     return jaxpr
 
   def _describe(self, option: str, value: Any) -> str:

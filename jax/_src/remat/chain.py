@@ -16,8 +16,8 @@
 
 This sees only numbers. While a segment's backward pass runs, memory holds what
 every earlier segment keeps, and that segment's own peak. Dynamic programming
-from the end of the chain gives the cheapest choices for each overall peak, as in
-Rockmate (Zhao et al., 2023).
+from the end of the chain gives the cheapest choices for each overall peak, as
+in Rockmate (Zhao et al., 2023).
 """
 
 from __future__ import annotations
@@ -61,7 +61,7 @@ def _best(peak: np.ndarray, cost: np.ndarray, budget: float, limit: int
 
 def plans(options: Sequence[Sequence[Option]], budget: float, limit: int
           ) -> list[Plan]:
-  """The plan of least peak, then up to ``limit`` cheaper ones within ``budget``.
+  """The plan of least peak, then up to ``limit`` cheaper ones that fit.
 
   ``options[i]`` are those that start at link ``i``. The last plan is the best.
   """

@@ -15,7 +15,8 @@
 """What it costs to run one primitive again, on one device.
 
 The unit is a floating-point operation of a matrix product. The weights are
-rough ratios that hold across accelerators; a plan depends mostly on their order.
+rough ratios that hold across accelerators; a plan depends mostly on their
+order.
 """
 
 from __future__ import annotations
@@ -67,7 +68,7 @@ def _size(aval: Any) -> int:
 
 
 def flops(eqn: core.JaxprEqn) -> int:
-  """The operations of a matrix product, convolution or attention; otherwise 0."""
+  """The operations of a matrix product, convolution or attention, or 0."""
   name, params = eqn.primitive.name, eqn.params
   if estimate := params.get("cost_estimate"):  # A Pallas kernel may declare it.
     return estimate.flops

@@ -77,7 +77,7 @@ def _count_equations(jaxpr: core.Jaxpr) -> int:
 
 
 class Graph:
-  """``ops`` is in program order. ``loops`` holds the span of each loop in it."""
+  """``ops`` is in program order, and ``loops`` has each loop's span in it."""
 
   def __init__(self, jaxpr: core.Jaxpr) -> None:
     if (count := _count_equations(jaxpr)) > MAX_EQUATIONS:
@@ -127,7 +127,8 @@ class Graph:
         defines = True
       env.update(safe_zip(eqn.outvars, results))
       if defines:
-        scope.defined.update(safe_zip(eqn.outvars, results))
+        scope.defined.update(
+            (v, x) for v, x in zip(eqn.outvars, results) if x is not None)
     return [read(x) for x in jaxpr.outvars]
 
   def _open(self, eqn: core.JaxprEqn, scopes: list[Scope], args: list[Node],
@@ -142,7 +143,8 @@ class Graph:
       return self._visit(scopes[0], args, place)
     if name == "cond":
       index, *args = args
-      place = place._replace(index=place.index + (index,) * (index is not None))
+      if index is not None:
+        place = place._replace(index=(*place.index, index))
     results = [self._visit(scope, args, place) for scope in scopes]
     return [self._emit(None, ways, [v.aval], place)[0]
             for v, *ways in zip(eqn.outvars, *results)]
@@ -158,10 +160,11 @@ class Graph:
     scope.defined = {v: self._emit(None, [x], [v.aval], each_step)[0]
                      for v, x in zip(changing, args[num_consts:])}
     rows = list(scope.defined.values())
-    carry, ys = split_list(self._visit(scope, [*args[:num_consts], *rows], place),
-                           [num_carry])
+    carry, ys = split_list(
+        self._visit(scope, [*args[:num_consts], *rows], place), [num_carry])
     for op, x in zip(self.ops[start:], carry):
-      op.inputs.extend([x] * (x is not None))
+      if x is not None:
+        op.inputs.append(x)
     outer = outer._replace(pinned=len(outer.loops))
     stacks = [self._emit(None, [y], [v.aval], outer)[0]
               for v, y in zip(eqn.outvars[num_carry:], ys)]
@@ -192,7 +195,7 @@ class Graph:
     rule = eqn and pe.partial_eval_jaxpr_custom_rules.get(eqn.primitive)
     if not (eqn and rule and jaxprs.called(eqn)):
       return op.outputs
-    # An unopened call, such as a while loop, may keep primals and tangents apart.
+    # An unopened call, such as a while loop, may not affect all its results.
     inputs = iter(op.inputs)
     marked = [isinstance(x, core.Var) and next(inputs) in found
               for x in eqn.invars]

@@ -20,6 +20,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from jax._src import core
 from jax._src import stages
+from jax._src.sharding_impls import UnspecifiedValue
+from jax._src.util import weakref_lru_cache
 
 # The parameter that holds the body, for primitives whose operands and results
 # are those of the body, one for one. A cond has its index first.
@@ -56,12 +58,21 @@ def operands(eqn: core.JaxprEqn) -> Sequence[core.Atom]:
   return eqn.invars[eqn.primitive.name == "cond":]
 
 
+def has_placement(eqn: core.JaxprEqn) -> bool:
+  """Whether ``eqn`` has shardings or layouts that inlining would lose."""
+  both = lambda kind: (*eqn.params.get(f"in_{kind}", ()),
+                       *eqn.params.get(f"out_{kind}", ()))
+  return any(both("layouts")) or not all(
+      isinstance(s, UnspecifiedValue) for s in both("shardings"))
+
+
 def with_bodies(eqn: core.JaxprEqn, new: Sequence[core.Jaxpr]) -> core.JaxprEqn:
   key = _BODY[eqn.primitive.name]
   value = tuple(new) if key == "branches" else new[0]
   return eqn.replace(params={**eqn.params, key: value})
 
 
+@weakref_lru_cache(trace_context_in_key=False)
 def producers(jaxpr: core.Jaxpr) -> dict[core.Var, core.JaxprEqn]:
   return {v: eqn for eqn in jaxpr.eqns for v in eqn.outvars}
 
@@ -75,7 +86,7 @@ def new_eqn(like: core.JaxprEqn, prim: core.Primitive, operand: core.Atom,
 
 def interpose(jaxpr: core.Jaxpr, after: Mapping[core.Var, core.JaxprEqn]
               ) -> core.Jaxpr:
-  """Runs ``after[v]`` as soon as ``v`` exists. Its result stands in for ``v``."""
+  """Runs ``after[v]`` as soon as ``v`` exists. Its result replaces ``v``."""
   if not after:
     return jaxpr
   def renamed(atoms: Sequence[core.Atom]) -> list[core.Atom]:
@@ -88,5 +99,6 @@ def interpose(jaxpr: core.Jaxpr, after: Mapping[core.Var, core.JaxprEqn]
       invars = renamed(eqn.invars)
       same = all(x is y for x, y in zip(invars, eqn.invars))
       eqns.append(eqn if same else eqn.replace(invars=invars))
-    eqns.extend(after[v] for v in eqn.outvars if v in after and eqn not in moved)
+    eqns.extend(
+        after[v] for v in eqn.outvars if v in after and eqn not in moved)
   return jaxpr.replace(eqns=eqns, outvars=renamed(jaxpr.outvars))

@@ -109,6 +109,8 @@ def read_through_names(jaxpr: core.Jaxpr, policy: policies.PolicyFn
 
   Otherwise the backward pass would want the same value on the device too.
   """
+  if not policies.may_offload(policy):
+    return jaxpr
   names: dict[core.Var, core.JaxprEqn] = {}
   for eqn in jaxpr.eqns:
     if (policies.is_name(eqn.primitive) and type(x := eqn.invars[0]) is core.Var
@@ -148,7 +150,8 @@ def equations(eqn: core.JaxprEqn, case: pe.Offloadable
     if config.remat3.value and (rounding := rounding_params(v.aval)):
       results[i] = core.Var(v.aval)
       stores.append(
-          jaxprs.new_eqn(eqn, lax.reduce_precision_p, results[i], v, **rounding))
+          jaxprs.new_eqn(eqn, lax.reduce_precision_p, results[i], v,
+                         **rounding))
     moved = core.Var(v.aval.update(memory_space=space))
     stores.append(jaxprs.new_eqn(eqn, transfer_p, v, moved, memory_space=space))
     loads.append(jaxprs.new_eqn(eqn, transfer_p, moved, v,
@@ -158,7 +161,7 @@ def equations(eqn: core.JaxprEqn, case: pe.Offloadable
 
 def on_device(jaxpr: core.Jaxpr, residuals: list[core.Atom]
               ) -> list[core.Atom]:
-  """For each residual, the value of ``jaxpr`` that it is a copy of, or itself."""
+  """For each residual, the value that it is a copy of, or else itself."""
   producers = jaxprs.producers(jaxpr)
   def source(v: core.Atom) -> core.Atom:
     eqn = producers.get(v) if type(v) is core.Var else None

@@ -96,8 +96,8 @@ def chosen_leaves(args: Sequence[Any], kwargs: dict[str, Any],
   if both := ({*static.nums} & {*offloaded.nums}
               | {*static.names} & {*offloaded.names}):
     raise ValueError(
-        f"Argument {both.pop()!r} of the checkpointed function is static, so it "
-        "cannot be in `offload_argnums` or `offload_argnames`.")
+        f"Argument {both.pop()!r} of the checkpointed function is static, so "
+        "it cannot be in `offload_argnums` or `offload_argnames`.")
   where = [*enumerate(args), *sorted(kwargs.items(), key=lambda kv: kv[0])]
   return [key in (*offloaded.nums, *offloaded.names) for key, x in where
           if key not in (*static.nums, *static.names) for _ in ft.flatten(x)]

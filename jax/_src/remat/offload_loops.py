@@ -32,7 +32,7 @@ This happens at lowering, so no transformation has to know about it.
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -48,7 +48,6 @@ from jax._src.lax import slicing
 from jax._src.mesh import use_abstract_mesh
 from jax._src.remat import jaxprs
 from jax._src.remat.transfer import transfer, transfer_p
-from jax._src.sharding_impls import UnspecifiedValue
 from jax._src.util import (merge_lists, partition_list, safe_map as map,
                            safe_zip as zip, split_list, weakref_lru_cache)
 
@@ -73,12 +72,8 @@ def _on_host(aval: core.AbstractValue) -> bool:
 
 def _bodies(eqn: core.JaxprEqn) -> tuple[core.Jaxpr, ...]:
   """The bodies of ``eqn``, if it can be opened without losing anything."""
-  params = eqn.params
-  shardings = *params.get("in_shardings", ()), *params.get("out_shardings", ())
-  layouts = *params.get("in_layouts", ()), *params.get("out_layouts", ())
-  if (eqn.primitive.name == "shard_map" or "branches_platforms" in params
-      or not all(isinstance(s, UnspecifiedValue) for s in shardings)
-      or any(layouts)):
+  if (eqn.primitive.name == "shard_map" or "branches_platforms" in eqn.params
+      or jaxprs.has_placement(eqn)):
     return ()
   return jaxprs.bodies(eqn)
 
@@ -95,7 +90,7 @@ def _neighbors(jaxpr: core.Jaxpr) -> dict[core.Var, list[core.JaxprEqn]]:
 
 
 def _paths(eqn: core.JaxprEqn, v: core.Atom) -> set[tuple[str, ...]]:
-  """The loops and branches, from ``eqn`` inward, around each transfer of ``v``."""
+  """The loops and branches, from ``eqn`` in, around each move of ``v``."""
   if not _on_host(v.aval):
     return set()
   if eqn.primitive is transfer_p:
@@ -144,7 +139,7 @@ def _rewritten(prim: core.Primitive, in_avals: Sequence[Any],
     _, carry, xs = params["ft_in"].update(eqn.invars).unpack()
     variables = [*xs, *eqn.outvars[len(carry):]]
   paths = {v: found for v in variables if (found := _paths(eqn, v))}
-  def fine_as_it_is(v: core.Var, path: tuple[str, ...]) -> bool:
+  def fine_as_it_is(v: core.Atom, path: tuple[str, ...]) -> bool:
     return "scan" not in path or (
         path == ("scan",) and params["unroll"] == 1 and _can_index(v.aval, 1))
   if all(fine_as_it_is(v, path) for v in paths for path in paths[v]):
@@ -166,7 +161,8 @@ def _new_stacks(eqn: core.JaxprEqn, which: Sequence[bool],
   chosen = [v for v, w in zip(eqn.outvars, which) if w]
   slots = {v: _Slot(i, ()) for i, v in enumerate(chosen, first)}
   return map(slots.get, eqn.outvars), [
-      ad_util.empty_like_aval(v.aval.update(memory_space=space)) for v in chosen]
+      ad_util.empty_like_aval(v.aval.update(memory_space=space)) for v in chosen
+  ]
 
 
 def _on_device(x: Any) -> Any:
@@ -213,11 +209,12 @@ def _is_placeholder(v: core.Atom, producers: dict[Any, core.JaxprEqn]) -> bool:
 
 def _run(jaxpr: core.Jaxpr, args: Sequence[Any], slots: Sequence[_Slot | None],
          stacks: list[Any]) -> tuple[list[Any], list[Any]]:
-  """Evaluates ``jaxpr``. A result that has a slot is stored, and not returned."""
+  """Evaluates ``jaxpr``. A result with a slot is stored, not returned."""
   env = dict(zip(jaxpr.all_invars, [*jaxpr.consts, *args]))
   value = lambda x: x.val if isinstance(x, core.Literal) else env[x]
   uses = collections.Counter(
-      id(x) for x in (*jaxpr.outvars, *(x for e in jaxpr.eqns for x in e.invars)))
+      id(x)
+      for x in (*jaxpr.outvars, *(x for e in jaxpr.eqns for x in e.invars)))
   # A result that nothing else reads is stored by the equation that makes it.
   direct = {v: slot for v, slot in zip(jaxpr.outvars, slots)
             if slot and uses[id(v)] == 1 and type(v) is core.Var}

@@ -16,9 +16,9 @@
 
 Operations run in program order. A value takes memory from when it is computed
 to when it is last read, except that a fusing compiler never stores many of
-them. An elementwise result is computed inside whatever reads it, which keeps its
-*sources* alive instead. It is stored only if that makes for less memory traffic,
-and may then overwrite a source that dies with it.
+them. An elementwise result is computed inside whatever reads it, which keeps
+its *sources* alive instead. It is stored only if that makes for less memory
+traffic, and may then overwrite a source that dies with it.
 
 The two constants below come from comparing with the TPU compiler.
 """
@@ -33,7 +33,7 @@ import numpy as np
 from jax._src import core
 from jax._src.remat import costs
 from jax._src.remat import jaxprs
-from jax._src.remat.graph import Graph, Op
+from jax._src.remat.graph import Graph, Node, Op
 
 # A TPU holds one working buffer up to this size in its on-chip memory.
 _ON_CHIP_BYTES = 64 * 2**20
@@ -55,13 +55,14 @@ def _barriers(op: Op) -> tuple[int, ...]:
   return tuple(id(e) for e in op.inside if e.params.get("differentiated"))
 
 
-def profile(graph: Graph, ops: Sequence[int], free: Collection[int]
+def profile(graph: Graph, ops: Sequence[int], free: Collection[Node]
             ) -> np.ndarray:
-  """The bytes in use during each of the graph's operations, if only ``ops`` run.
+  """The bytes in use at each of the graph's operations, if only ``ops`` run.
 
   Values that none of ``ops`` computes take no memory, nor do those in ``free``.
   """
-  readers = collections.Counter(x for i in ops for x in set(graph.ops[i].inputs))
+  readers = collections.Counter(
+      x for i in ops for x in set(graph.ops[i].inputs))
   made_in = {x: graph.ops[i] for i in ops for x in graph.ops[i].outputs}
   stored = set(graph.outputs)
   for op in (graph.ops[i] for i in ops):
@@ -106,7 +107,8 @@ def profile(graph: Graph, ops: Sequence[int], free: Collection[int]
         for source in read:
           last_read[source] = max(last_read.get(source, 0), i)
   for x in graph.outputs:
-    last_read.update(dict.fromkeys(of(x) if x is not None else (), len(graph.ops)))
+    last_read.update(
+        dict.fromkeys(of(x) if x is not None else (), len(graph.ops)))
 
   change = np.zeros(len(graph.ops) + 2, np.int64)
   taken: set[int] = set()

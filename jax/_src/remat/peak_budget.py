@@ -15,8 +15,8 @@
 """Plans one checkpoint around a whole model for a peak of memory.
 
 Recomputing a model in one block brings all its values back at once. So the
-function is cut into segments, and each becomes a checkpoint of its own, with its
-own budget of saved bytes. Each distinct piece is solved once for a range of
+function is cut into segments, and each becomes a checkpoint of its own, with
+its own budget of saved bytes. Each distinct piece is solved once for a range of
 budgets, and ``chain.py`` picks among those.
 """
 
@@ -57,7 +57,8 @@ _PLANS_PER_LOOP = 48
 class PeakBudget(budget.Budget):
   peak_bytes: int
 
-  def segmented(self, jaxpr: core.Jaxpr, nonzeros: Sequence[bool]) -> core.Jaxpr:
+  def segmented(self, jaxpr: core.Jaxpr,
+                nonzeros: Sequence[bool]) -> core.Jaxpr:
     """``jaxpr`` as a sequence of checkpoints that is estimated to fit."""
     planned, estimate = _plan(jaxpr, tuple(nonzeros), self)
     if estimate > self.peak_bytes:
@@ -116,8 +117,11 @@ def _profile(jaxpr: core.Jaxpr, varied: Sequence[bool], free: Sequence[bool],
   outside = {x for x, f in zip(graph.outputs, partition_list(varied, free)[1])
              if f and x is not None}
   plans = solver.frontier(problem, _PLANS_PER_PIECE)
-  profiles = [peak.profile(graph, np.flatnonzero(backward | p.recomputed).tolist(),
-                           outside) for p in plans]
+  profiles = [
+      peak.profile(graph,
+                   np.flatnonzero(backward | p.recomputed).tolist(), outside)
+      for p in plans
+  ]
   return _Profile(
       [(int(p.size), int(used.max(initial=0)), p.cost)
        for p, used in zip(plans, profiles)],
@@ -142,8 +146,9 @@ class _Planner:
     if (entry := self._bodies.get(key)) is None:
       scope = len(_common_scope(piece).stack)
       eqns = [_outside_scope(eqn, scope) for eqn in piece.eqns]
-      entry = self._bodies[key] = (
-          segments.assemble(like, piece.invars, piece.outvars, eqns), identities)
+      entry = self._bodies[key] = (segments.assemble(like, piece.invars,
+                                                     piece.outvars,
+                                                     eqns), identities)
     return shape, entry[0]
 
 
@@ -163,10 +168,11 @@ def _outside_scope(eqn: core.JaxprEqn, length: int) -> core.JaxprEqn:
 
 
 class _Chain:
-  """The options for a jaxpr that runs ``trips`` times before its backward pass."""
+  """The options for a jaxpr that is run forward ``trips`` times in a row."""
 
-  def __init__(self, planner: _Planner, jaxpr: core.Jaxpr, varied: Sequence[bool],
-               free: Sequence[bool], trips: int) -> None:
+  def __init__(self, planner: _Planner, jaxpr: core.Jaxpr,
+               varied: Sequence[bool], free: Sequence[bool],
+               trips: int) -> None:
     self.planner, self.trips = planner, trips
     self.jaxpr = jaxpr = segments.inline_wrappers(jaxpr)
     self.cuts = segments.Cuts(jaxpr)
@@ -209,8 +215,10 @@ class _Chain:
   def _handed_on(self, links: range) -> int:
     """The bytes that these links leave for later ones to read."""
     stop = self.cuts.positions[links.stop]
-    return _nbytes([v for link in links for v in self._segment(link, 1)[0].outvars
-                    if self.cuts.last_use[v] >= stop and v not in self.results])
+    return _nbytes([
+        v for link in links for v in self._segment(link, 1)[0].outvars
+        if self.cuts.last_use[v] >= stop and v not in self.results
+    ])
 
   def _cotangents(self, link: int) -> int:
     return int(self.cuts.live[self.cuts.positions[link + 1]])
@@ -248,8 +256,11 @@ class _Chain:
   def _loop_options(self, link: int) -> list[chain.Option]:
     eqn, = self._segment(link, 1)[0].eqns
     jaxpr, length = eqn.params["jaxpr"], eqn.params["length"]
-    in_carry = [group == 1 for group, members in
-                enumerate(eqn.params["ft_in"].unpack()) for _ in range(len(members))]
+    in_carry = [
+        group == 1
+        for group, members in enumerate(eqn.params["ft_in"].unpack())
+        for _ in range(len(members))
+    ]
     varied, _ = self._masks(eqn.invars)
     varied = [nz or (c and any(varied) and _has_tangent(a))
               for nz, c, a in zip(varied, in_carry, jaxpr.in_avals)]
@@ -286,14 +297,17 @@ class _Chain:
       if isinstance(option.detail, _Loop):
         eqns.append(_planned_loop(piece.eqns[0], option.detail))
         continue
-      policy = budget.SavedBudget(self.planner.policy.cost, option.detail, window=0)
+      policy = budget.SavedBudget(self.planner.policy.cost, option.detail,
+                                  window=0)
       first = piece.eqns[0]
-      eqns.append(core.new_jaxpr_eqn(
-          piece.invars, piece.outvars, remat_p,
-          dict(jaxpr=body, prevent_cse=True, differentiated=False,
-               policy=policy if option.detail else None),
-          core.eqn_effects(body, piece.invars),
-          first.source_info.replace(name_stack=_common_scope(piece)), first.ctx))
+      eqns.append(
+          core.new_jaxpr_eqn(
+              piece.invars, piece.outvars, remat_p,
+              dict(jaxpr=body, prevent_cse=True, differentiated=False,
+                   policy=policy if option.detail else None),
+              core.eqn_effects(body, piece.invars),
+              first.source_info.replace(name_stack=_common_scope(piece)),
+              first.ctx))
     return self.jaxpr.replace(eqns=eqns)
 
 

@@ -71,14 +71,16 @@ def eqn_cost(eqn: core.JaxprEqn, cost: CostFn | None) -> float:
 
 def has_effects(op: Op) -> bool:
   harmless = core.NamedAxisEffect, core.InternalMutableArrayEffect
-  return bool(op.eqn) and not all(isinstance(e, harmless) for e in op.eqn.effects)  # type: ignore
+  effects = op.eqn.effects if op.eqn else ()
+  return not all(isinstance(e, harmless) for e in effects)
 
 
 def _runs_only_once(op: Op) -> bool:
   if not op.eqn or not has_effects(op):
     return False
   return op.eqn.primitive not in pe.partial_eval_jaxpr_custom_rules or any(
-      getattr(x.aval, "kind", None) == "no_grad_no_remat" for x in op.eqn.invars)
+      getattr(x.aval, "kind", None) == "no_grad_no_remat"
+      for x in op.eqn.invars)
 
 
 def _needed(graph: Graph, tangents: set[int]) -> list[int]:
@@ -126,7 +128,9 @@ def bytes_without_checkpoint(graph: Graph, problem: solver.Problem) -> float:
   def is_recomputed(op: Op) -> bool:
     if not op.eqn or any(np.isinf(problem.size[op.outputs])):
       return True
-    inner = [e.params["policy"] for e in op.inside if e.primitive.name == "remat2"]
+    inner = [
+        e.params["policy"] for e in op.inside if e.primitive.name == "remat2"
+    ]
     return bool(inner) and (
         not inner[0] or not getattr(inner[0], "combinable", True)
         or policies.ask(inner[0], op.eqn) is pe.Recompute)

@@ -12,7 +12,7 @@
 # See the License for the specific language governing permissions and
 # limitations under the License.
 
-"""Finds what a function saves for its backward pass, and where each came from."""
+"""Finds what a function saves for its backward pass, and its origin."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from jax._src.interpreters import partial_eval as pe
 from jax._src.remat import jaxprs
 from jax._src.remat import policies
 from jax._src.tree_util import tree_flatten, tree_unflatten
-from jax._src.util import merge_lists, partition_list, weakref_lru_cache
+from jax._src.util import merge_lists, partition_list
 
 traceback_util.register_exclusion(__file__)
 
@@ -81,14 +81,11 @@ class Origin(NamedTuple):
   input: core.Var | None = None
 
 
-_producers = weakref_lru_cache(jaxprs.producers)
-
-
 def origin(jaxpr: core.Jaxpr, v: core.Atom) -> Origin:
   """Follows ``v`` back through copies, calls, loops and branches."""
   if not isinstance(v, core.Var):
     return Origin(None, ())
-  if (eqn := _producers(jaxpr).get(v)) is None:
+  if (eqn := jaxprs.producers(jaxpr).get(v)) is None:
     return Origin(None, (), v)
   eqn = pe.as_policies_see(eqn)
   position = eqn.outvars.index(v)

@@ -12,7 +12,7 @@
 # See the License for the specific language governing permissions and
 # limitations under the License.
 
-"""Reads from a traced program what it saves, recomputes and needs at its peak."""
+"""Reads what a traced program saves, recomputes and needs at its peak."""
 
 from __future__ import annotations
 
@@ -98,8 +98,10 @@ def _step(f: Callable, *args: Any) -> Any:
 
 def _source(path: Sequence[core.JaxprEqn]) -> str:
   """The innermost line that is the user's own, rather than a library's."""
-  frames = [frame for eqn in reversed(path)
-            for frame in source_info_util.user_frames(eqn.source_info.traceback)]
+  frames = [
+      frame for eqn in reversed(path)
+      for frame in source_info_util.user_frames(eqn.source_info.traceback)
+  ]
   libraries = sysconfig.get_path("purelib"), sysconfig.get_path("stdlib")
   own = [f for f in frames if not f.file_name.startswith(libraries)]
   return next((f"{f.file_name}:{f.start_line} ({f.function_name})"
@@ -112,11 +114,13 @@ def _residuals(jaxpr: core.Jaxpr, saved: Sequence[core.Atom]
   for v in dict.fromkeys(x for x in saved if isinstance(x, core.Var)):
     if v not in arguments:
       name, path, _ = provenance.origin(jaxpr, v)
-      found.append(Residual(
-          name=None if name is None else str(name),
-          nbytes=bytes_per_device(v.aval), source=_source(path), aval=v.aval,
-          operation=_operation(path),
-          on_host=getattr(v.aval, "memory_space", None) == core.MemorySpace.Host))
+      found.append(
+          Residual(
+              name=None if name is None else str(name),
+              nbytes=bytes_per_device(v.aval), source=_source(path),
+              aval=v.aval, operation=_operation(path),
+              on_host=getattr(v.aval, "memory_space",
+                              None) == core.MemorySpace.Host))
   return tuple(sorted(found, key=lambda r: -r.nbytes))
 
 
@@ -147,7 +151,7 @@ def _runs(eqn: core.JaxprEqn, trips: int) -> list[tuple[core.Jaxpr, int]]:
 
 def _recomputed(eqn: core.JaxprEqn, trips: int
                 ) -> tuple[int, list[core.JaxprEqn]]:
-  """The flops that ``eqn`` recomputes, and a path to the first such equation."""
+  """The flops that ``eqn`` recomputes, and a path to the first of them."""
   if _is_recomputed(eqn):
     return trips * int(problem.total(eqn, costs.flops)), [eqn]
   totals, path = [], []
@@ -181,7 +185,8 @@ def _unused_names(jaxpr: core.Jaxpr, saved: set[str | None]
   for eqn in map(pe.as_policies_see, jaxprs.all_eqns(jaxpr)):
     if eqn.primitive.name == "remat2":
       wanted.update(name for p in policies.parts(eqn.params["policy"])
-                    if isinstance(p, policies.Policy) for name in p.wanted_names)
+                    if isinstance(p, policies.Policy)
+                    for name in p.wanted_names)
     # An inner checkpoint saves its values while an outer one recomputes.
     if _is_recomputed(eqn):
       inner = [e for j in jaxprs.called(eqn) for e in jaxprs.all_eqns(j)]

@@ -51,13 +51,8 @@ class _Row(NamedTuple):
 
 
 def _scaled(amount: float, base: int, units: list[str]) -> str:
-  for unit in units[:-1]:
-    if amount < base:
-      break
-    amount /= base
-  else:
-    unit = units[-1]
-  return f"{amount:.{0 if unit == units[0] else 1}f} {unit}"
+  power = max(i for i in range(len(units)) if amount >= base**i or not i)
+  return f"{amount / base**power:.{min(power, 1)}f} {units[power]}"
 
 
 def _bytes(n: int) -> str:
@@ -77,7 +72,7 @@ def _short(source: str) -> str:
 class MemoryReport:
   """Sizes are per device, and leave out the function's own arguments."""
   residuals: tuple[Residual, ...]  # Largest first.
-  segments: tuple[Segment, ...]  # In the order that the backward pass runs them.
+  segments: tuple[Segment, ...]  # In the order of the backward pass.
   peak_bytes: int  # An estimate of the temporary memory.
   unused_names: tuple[Hashable, ...]  # Asked for by a policy, but never saved.
 
@@ -98,7 +93,8 @@ class MemoryReport:
     groups = collections.defaultdict(list)
     for r in self.residuals:
       value = r.operation if r.name is None else repr(r.name)
-      groups[value, r.aval.str_short(short_dtypes=True), r.source].append(r.nbytes)
+      groups[value, r.aval.str_short(short_dtypes=True),
+             r.source].append(r.nbytes)
     ordered = sorted(groups.items(), key=lambda group: -sum(group[1]))
     if len(ordered) > _MAX_ROWS:
       rest = [n for _, sizes in ordered[_MAX_ROWS - 1:] for n in sizes]
@@ -136,7 +132,8 @@ class MemoryReport:
               f'padding:2px 8px">{html.escape(text)}</{tag}>')
     def line(cells: tuple[str, ...], bar: str, tag: str) -> str:
       first, *rest = (cell(text, i < 2, tag) for i, text in enumerate(cells))
-      return f'<tr>{first}<{tag} style="width:120px">{bar}</{tag}>{"".join(rest)}</tr>'
+      bar = f'<{tag} style="width:120px">{bar}</{tag}>'
+      return f"<tr>{first}{bar}{''.join(rest)}</tr>"
     rows = self._rows()
     largest = max((row.nbytes for row in rows), default=0) or 1
     bar = '<div style="background:#4c78a8;height:0.9em;width:{:.1%}"></div>'

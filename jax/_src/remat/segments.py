@@ -31,13 +31,12 @@ from jax._src.remat import costs
 from jax._src.remat import jaxprs
 from jax._src.remat import policies
 from jax._src.remat.offload import bytes_per_device
-from jax._src.sharding_impls import UnspecifiedValue
 from jax._src.util import weakref_lru_cache
 
 # A cut may hold this much more than the narrowest among its neighbors.
 _TOLERANCE = 1.5
 _NEIGHBORS = 8
-# How many orders of a custom derivative must agree for two calls to be the same.
+# How many orders of a custom derivative must agree for calls to be equal.
 _RULE_ORDERS = 2
 _JAX_SOURCES = os.path.dirname(core.__file__) + os.sep
 
@@ -60,11 +59,8 @@ def _is_wrapper(eqn: core.JaxprEqn) -> bool:
   params = eqn.params
   if eqn.primitive.name not in ("jit", "eval_jaxpr", "remat2"):
     return False
-  shardings = *params.get("in_shardings", ()), *params.get("out_shardings", ())
   body, = jaxprs.bodies(eqn)
-  return (all(isinstance(s, UnspecifiedValue) for s in shardings)
-          and not any((*params.get("in_layouts", ()), *params.get("out_layouts", ())))
-          and not params.get("differentiated")
+  return (not jaxprs.has_placement(eqn) and not params.get("differentiated")
           and not policies.may_offload(params.get("policy"))
           and (_products_in(eqn) > 1 or len(body.eqns) > 100 or any(
               e.primitive.name == "scan" for e in jaxprs.all_eqns(body))))
@@ -85,7 +81,7 @@ def inline_wrappers(jaxpr: core.Jaxpr) -> core.Jaxpr:
       invars = [read(x) for x in eqn.invars]
       name_stack = scope + eqn.source_info.name_stack
       if _is_wrapper(eqn):
-        outs = inline(*jaxprs.bodies(eqn), invars, name_stack)
+        outs = inline(jaxprs.bodies(eqn)[0], invars, name_stack)
       else:
         outs = [core.Var(v.aval) for v in eqn.outvars]
         effects = {e.replace(input=read(e.input)) if hasattr(e, "input") else e  # type: ignore
@@ -97,8 +93,8 @@ def inline_wrappers(jaxpr: core.Jaxpr) -> core.Jaxpr:
     return [read(x) for x in body.outvars]
   outvars = inline(jaxpr, jaxpr.invars, source_info_util.NameStack())
   constvars = [v for v, _ in consts.values()]
-  return assemble(jaxpr, [*constvars, *jaxpr.invars], outvars, eqns).with_consts(
-      [c for _, c in consts.values()])
+  return assemble(jaxpr, [*constvars, *jaxpr.invars], outvars,
+                  eqns).with_consts([c for _, c in consts.values()])
 
 
 def assemble(like: core.Jaxpr, invars: Sequence[core.Var],
@@ -125,12 +121,14 @@ class Cuts:
     n = len(jaxpr.eqns)
     self.last_use = {x: i for i, eqn in enumerate(jaxpr.eqns)
                      for x in eqn.invars if isinstance(x, core.Var)}
-    self.last_use.update((x, n) for x in jaxpr.outvars if isinstance(x, core.Var))
+    self.last_use.update(
+        (x, n) for x in jaxpr.outvars if isinstance(x, core.Var))
     change = np.zeros((2, n + 2), np.int64)
     for i, eqn in enumerate(jaxpr.eqns):
       for v in eqn.outvars:
         if v in self.last_use:
-          amount = bytes_per_device(v.aval), not isinstance(v.aval, core.ShapedArray)
+          amount = bytes_per_device(
+              v.aval), not isinstance(v.aval, core.ShapedArray)
           change[:, i + 1] += amount
           change[:, self.last_use[v] + 1] -= amount
     self.live, refs = change.cumsum(1)[:, :n + 1]
@@ -174,7 +172,9 @@ def fingerprint(piece: Piece | core.Jaxpr, identities: list[Any],
   Two such pieces also compute the same, derivatives included, if they add the
   same objects to ``identities``.
   """
-  numbers = {v: i for i, v in enumerate(getattr(piece, "all_invars", piece.invars))}
+  numbers = {
+      v: i for i, v in enumerate(getattr(piece, "all_invars", piece.invars))
+  }
   identities.extend(getattr(piece, "consts", ()))
   def atom(x: core.Atom) -> Hashable:
     if isinstance(x, core.Var):
@@ -204,18 +204,19 @@ def _params(eqn: core.JaxprEqn, identities: list[Any], orders: int) -> Hashable:
     try:
       jaxpr, consts, zeros = rule.call_wrapped(
           *[False] * (len(eqn.invars) - params["num_consts"]))
-    except Exception:  # If the rule is needed, differentiation raises this again.
+    except Exception:  # If the rule is needed, it will raise this again.
       identities.append(rule)
       return key
     identities.extend(consts)
     return *key, tuple(zeros), fingerprint(jaxpr, identities, orders - 1)
   def value(x: Any) -> Hashable:
     if isinstance(x, core.Jaxpr):
-      return x if eqn.primitive.name == "jit" else fingerprint(x, identities, orders)
+      return x if eqn.primitive.name == "jit" else fingerprint(
+          x, identities, orders)
     if isinstance(x, tuple) and x and isinstance(x[0], core.Jaxpr):
       return tuple(map(value, x))
-    if eqn.primitive.name in ("custom_vjp_call", "custom_lin") and not isinstance(
-        x, int):
+    if eqn.primitive.name in ("custom_vjp_call",
+                              "custom_lin") and not isinstance(x, int):
       identities.append(x)
       return None
     if eqn.primitive.name.startswith("call_hi_primitive"):

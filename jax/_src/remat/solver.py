@@ -15,8 +15,8 @@
 """Chooses which values to save, for the least recomputation within a budget.
 
 This sees only numbers. A plan is a cut in the graph of the computation: each
-value that the backward pass needs is either saved, at the price of its bytes, or
-recomputed, which makes its operation's inputs needed in turn.
+value that the backward pass needs is either saved, at the price of its bytes,
+or recomputed, which makes its operation's inputs needed in turn.
 
 1. At a fixed price per byte, the best plan is a minimum cut. We search on the
    price until two neighboring plans bracket the budget.
@@ -93,7 +93,7 @@ def _reachable(problem: Problem, matrix: Any) -> np.ndarray:
 
 
 def evaluate(problem: Problem, allowed: np.ndarray) -> Plan:
-  """The plan that recomputes what it needs of ``allowed``, and saves the rest."""
+  """Recomputes what is needed of ``allowed``, and saves the rest."""
   n = len(problem.size)
   rows, columns = problem.edges
   keep = np.concatenate([np.ones(n, bool), allowed])[columns]
@@ -107,14 +107,15 @@ def evaluate(problem: Problem, allowed: np.ndarray) -> Plan:
 
 def _min_cut(problem: Problem, size: np.ndarray, cost: np.ndarray, bound: float
              ) -> Plan:
-  """Minimizes the sum of these weights, which is known to be below ``bound``."""
+  """Minimizes the sum of these weights, known to be at most ``bound``."""
   from scipy.sparse import csgraph
   n, sink = len(size), problem.source + 1
   rows, columns = problem.edges
   size = size[problem.producer >= 0]
   weights = np.concatenate([np.full(len(rows) - len(size), np.inf), size, cost])
   scaled = np.ceil(weights * (_UNCUTTABLE / 2 / (bound or 1)))
-  capacity = _matrix(problem, np.minimum(scaled, _UNCUTTABLE - 1).astype(np.int32),
+  capacity = _matrix(problem,
+                     np.minimum(scaled, _UNCUTTABLE - 1).astype(np.int32),
                      np.concatenate([rows, n + np.arange(len(cost))]),
                      np.concatenate([columns, np.full(len(cost), sink)]))
   slack = capacity - csgraph.maximum_flow(capacity, problem.source, sink).flow
@@ -188,11 +189,12 @@ def _splice(problem: Problem, lean: Plan, rich: Plan, budget: float
 
 def _refine(problem: Problem, plan: Plan, free: np.ndarray, budget: float
             ) -> Plan:
-  """The best plan that differs from ``plan`` only in the ``free`` operations."""
+  """The best plan that differs from ``plan`` only in ``free`` operations."""
   from scipy import optimize, sparse
   n, m = len(problem.size), len(problem.cost)
   rows, columns = problem.edges
-  wanted = (columns < n) & (np.append(problem.producer, np.full(m, -1))[columns] >= 0)
+  wanted = (columns < n) & (np.append(problem.producer, np.full(m, -1))[columns]
+                            >= 0)
   reader, value = rows[wanted], columns[wanted]
   # saved[value] + recomputed[its producer] >= recomputed[its reader]
   k = np.arange(len(value))

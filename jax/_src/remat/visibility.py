@@ -91,7 +91,7 @@ def _rule_jaxprs(eqn: core.JaxprEqn) -> list[core.Jaxpr]:
   if isinstance(prim := eqn.params.get("_prim"), hijax.CustomJVPTraced):
     invars = [core.Var(x.aval) for x in eqn.invars]
     debug = prim.traced.jaxpr.debug_info.with_unknown_names()
-    call = core.Jaxpr((), invars, eqn.outvars, [eqn.replace(invars=invars)],
+    call = core.Jaxpr((), invars, eqn.outvars, [eqn.replace(invars=[*invars])],
                       debug_info=debug, is_high=True)
     return [ad.jvp_jaxpr(call, [True] * len(invars), False)[0]]
   return []

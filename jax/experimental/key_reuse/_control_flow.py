@@ -21,7 +21,7 @@ of the scanned keys is then applied to all the rows that were skipped.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 import contextlib
 import math
 from typing import Any
@@ -45,7 +45,8 @@ def _cond(checker: Checker, eqn: Eqn, args: list[Any]) -> Any:
   choice, outer = as_term(resolve(args[0])), checker.guard
   branches = eqn.params["branches"]
   if choice in outer:
-    return checker.call(branches[min(outer[choice], len(branches) - 1)], args[1:])
+    return checker.call(branches[min(outer[choice],
+                                     len(branches) - 1)], args[1:])
   results = []
   for i, branch in enumerate(branches):
     checker.guard = {**outer, choice: i}
@@ -56,7 +57,7 @@ def _cond(checker: Checker, eqn: Eqn, args: list[Any]) -> Any:
 
 
 @contextlib.contextmanager
-def _iteration(function: str, loop_start: int) -> Iterator[None]:
+def _iteration(function: str, loop_start: int) -> Generator[None]:
   start = tick()
   try:
     yield
@@ -95,7 +96,7 @@ def _rows(keys: Keys, index: Any) -> Keys:
 
 def _repeat_draws(checker: Checker, start: int, inputs: list[tuple[Keys, Keys]]
                   ) -> None:
-  """Draws from the other rows as one row has been drawn from since ``start``."""
+  """Repeats on the other rows the draws from one row since ``start``."""
   for row, others in inputs:
     drawn = row.drawn(since=start)
     # Devices may share a key, as the examples of a vmap do.
@@ -134,7 +135,7 @@ def _repeat_results(checker: Checker, start: int,
 def scan_rule(checker: Checker, eqn: Eqn, args: list[Any]) -> Any:
   params, start = eqn.params, tick()
   body, length = params["jaxpr"], params["length"]
-  consts, carry, xs = split_list(args, map(len, params["ft_in"].unpack()[:2]))
+  consts, carry, xs = map(list, params["ft_in"].update(args).unpack())
   stacked = [*eqn.invars[len(args) - len(xs):], *eqn.outvars[len(carry):]]
   known = core.is_constant_dim(length) and all(
       core.is_constant_shape(v.aval.shape) for v in stacked if is_key(v.aval))  # type: ignore

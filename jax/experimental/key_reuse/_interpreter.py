@@ -92,12 +92,9 @@ def has_keys(jaxpr: core.Jaxpr) -> bool:
   return bool(_eqns_with_keys(jaxpr)) or any(map(is_key, jaxpr.out_avals))
 
 
-@functools.partial(weakref_lru_cache, trace_context_in_key=False)
+@weakref_lru_cache(trace_context_in_key=False)
 def _eqns_with_keys(jaxpr: core.Jaxpr) -> list[core.JaxprEqn]:
   return [pe.as_policies_see(e) for e in jaxpr.eqns if involves_keys(e)]
-
-
-_producers = weakref_lru_cache(jaxprs.producers, trace_context_in_key=False)
 
 
 class Unknown:
@@ -135,7 +132,7 @@ def resolve(x: Any, depth: int = _MAX_INDEX_EXPRESSION_DEPTH
   if isinstance(atom, core.Literal):
     return np.asarray(atom.val, atom.aval.dtype)  # type: ignore
   if atom not in env:
-    eqn = _producers(jaxpr)[atom]
+    eqn = jaxprs.producers(jaxpr)[atom]
     if (not depth or eqn.effects or eqn.primitive.multiple_results
         or not all(is_index(v.aval) and core.is_constant_shape(v.aval.shape)  # type: ignore
                    for v in (*eqn.invars, atom))
@@ -169,13 +166,13 @@ class Site(NamedTuple):
       site = site.caller
     lines = dict.fromkeys(f"  {f.file_name}:{f.start_line} ({f.function_name})"
                           for f in frames)
-    note = (f"  {self.primitive}, which has no key reuse rule and so is assumed "
-            "to use up the keys that it takes and returns\n")
+    note = (f"  {self.primitive}, which has no key reuse rule and so is "
+            "assumed to use up the keys that it takes and returns\n")
     return note * self.assumed + "\n".join(list(lines)[:_MAX_FRAMES_SHOWN])
 
 
 class Checker:
-  """One run over a program. Eagerly, arrays remember their keys between runs."""
+  """One run over a program. Eager arrays keep their keys between runs."""
 
   def __init__(self, signature_of: Callable[[core.JaxprEqn], Any],
                eager: bool = False) -> None:
@@ -218,7 +215,8 @@ class Checker:
     return [read(x) for x in jaxpr.outvars]
 
   def apply(self, eqn: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
-    if is_replay(eqn.source_info.name_stack) or eqn.params.get("differentiated"):
+    if is_replay(
+        eqn.source_info.name_stack) or eqn.params.get("differentiated"):
       return [fresh(v.aval) for v in eqn.outvars]
     start, caller = _lineage.tick(), self.site
     self.site = Site(eqn.primitive, eqn.source_info, caller)
@@ -286,6 +284,6 @@ class Checker:
 
 def describe(e: Reuse) -> str:
   if e.first is e.second:
-    return f"{e.message}\nOne array holds the same key twice, at:\n{e.first.site}"
+    return f"{e.message}\nOne array holds a key twice, at:\n{e.first.site}"
   return (f"{e.message}\nThe key is first used at:\n{e.first.site}\n"
           f"and again at:\n{e.second.site}")

@@ -12,13 +12,14 @@
 # See the License for the specific language governing permissions and
 # limitations under the License.
 
-"""Which key each element of an array holds, and which keys have been drawn from.
+"""Which key each element of an array holds, and which keys are used up.
 
 Every key gets a number when it is made. Operations that move keys move the
 numbers, so reuse is simply a second draw from one number.
 
 Where the program chooses, as in a ``cond``, each alternative has a *guard*: the
-choices under which it holds. Draws whose guards exclude each other are no reuse.
+choices under which it holds. Draws whose guards exclude each other are no
+reuse.
 """
 
 from __future__ import annotations
@@ -117,7 +118,7 @@ class Blocks:
 
   def locate(self, numbers: np.ndarray
              ) -> Iterator[tuple[Block, np.ndarray, Any]]:
-    """Each block, the offsets in it, and where those are in flat ``numbers``."""
+    """Each block, the offsets in it, and their places in flat ``numbers``."""
     numbers = numbers.ravel()
     if not numbers.size:
       return

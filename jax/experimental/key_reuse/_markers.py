@@ -99,7 +99,8 @@ def check_as_written(primitive: core.Primitive, args: Sequence[Any],
   if not has_keys(jaxpr):
     return args
   written, linearized = alternatives(args, 2)
-  as_written_p.bind(*partition_list(matter, written)[1], program=_Program(jaxpr))
+  as_written_p.bind(*partition_list(matter, written)[1],
+                    program=_Program(jaxpr))
   return linearized
 
 

@@ -127,7 +127,9 @@ def _split(checker: Checker, eqn: Eqn, args: list[Any]) -> Any:
     ends = np.cumsum(eqn.params["sizes"])
     parts = map(slice, [0, *ends], ends)
   before = (slice(None),) * eqn.params["axis"]
-  return [move(lambda x, part=part: x[(*before, part)], *args) for part in parts]
+  return [
+      move(lambda x, part=part: x[(*before, part)], *args) for part in parts
+  ]
 
 
 @_mover("select_n")

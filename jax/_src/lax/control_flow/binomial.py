@@ -17,8 +17,8 @@
 A. Griewank and A. Walther, "Algorithm 799: Revolve", ACM TOMS 26(1), 2000.
 
 With ``s`` stored states, and no step advanced more than ``r`` times, at most
-``C(s + r, s)`` steps can be reversed. The schedule takes the least ``r`` that is
-enough, and attains the least total number of advances.
+``C(s + r, s)`` steps can be reversed. The schedule takes the least ``r`` that
+is enough, and attains the least total number of advances.
 
 The schedule is a state machine and not a list, which would outweigh the stored
 states in a long loop. It uses only ``xp.where`` and array operators, so it runs
@@ -87,7 +87,8 @@ class Schedule:
     marks = np.zeros(self.slots, np.int32)
     marks[:len(self.first_marks)] = self.first_marks
     last = self.length - 1
-    return State(*np.int32([last, last, len(self.first_marks) - 1, last])), marks
+    top = len(self.first_marks) - 1
+    return State(*map(np.int32, (last, last, top, last))), marks
 
   def step(self, state: State, marks: Any, xp: Any) -> tuple[State, Any]:
     """The state after the next action, and whether to store.

@@ -43,7 +43,8 @@ source_info_util.register_exclusion(__file__)
 
 Values = list[Any]
 
-recomputing = partial(source_info_util.extend_name_stack, "rematted_computation")
+recomputing = partial(source_info_util.extend_name_stack,
+                      "rematted_computation")
 
 
 def _row(stack: Any, i: Any) -> Any:
@@ -80,11 +81,11 @@ class Sweeps:
               init: Values, xs: Values) -> tuple[Values, Values, Values]:
     """Scans ``step``. Returns its carry, its outputs and the stored states.
 
-    The caller has the initial state, so slot 0 is lent to the last step's input.
+    The caller has the initial state, so slot 0 holds the last step's input.
     """
     schedule = self.schedule
     marks = schedule.first_marks
-    due = np.int32([*marks[1:], schedule.length - 1])
+    due = np.array([*marks[1:], schedule.length - 1], np.int32)
 
     def body(carry: Any, x: Values) -> Any:
       state, stored, i, n = carry
@@ -107,7 +108,7 @@ class Sweeps:
                init: Values, xs: Values, stored: Values, ct_carry: Values,
                ct_ys: Values, const_avals: Sequence[Any],
                x_avals: Sequence[Any]) -> tuple[Values, Values, Values]:
-    """The cotangents of the constants, the initial carry and the scanned inputs.
+    """The cotangents of the constants, initial carry and scanned inputs.
 
     ``transpose(state, x, ct_carry, ct_y)`` gives those three for one step.
     """

@@ -12,7 +12,7 @@
 # See the License for the specific language governing permissions and
 # limitations under the License.
 
-"""``scan(..., checkpoints=n)``: a scan that is differentiated in bounded memory.
+"""``scan(..., checkpoints=n)``: differentiating a scan in bounded memory.
 
 The primitive has the parameters of ``scan_p`` plus ``checkpoints``, and is a
 plain scan to everything but reverse mode. There it stores ``n`` carries, and
@@ -40,7 +40,8 @@ from jax._src.interpreters import mlir
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lax.control_flow import loops
 from jax._src.lax.control_flow.binomial import Schedule
-from jax._src.lax.control_flow.binomial_sweeps import Sweeps, Values, recomputing
+from jax._src.lax.control_flow.binomial_sweeps import (
+    Sweeps, Values, recomputing)
 from jax._src.state import discharge
 from jax._src.util import (merge_lists, partition_list, safe_map as map,
                            safe_zip as zip, split_list)
@@ -183,7 +184,7 @@ def _accumulate(params: Params, linear: Sequence[bool], accums: Sequence[Any],
                 cts: Sequence[Any], backward: Callable,
                 transpose: Callable[[Values, Values, Values], Values]) -> None:
   """Runs ``backward``, given the step's transpose in its ``linear`` inputs."""
-  num_consts, num_carry, _ = map(sum, _groups(params, linear))
+  num_consts, num_carry, _ = (g.count(True) for g in _groups(params, linear))
   const_avals, _, x_avals = split_list(
       [x.aval if isinstance(x, ad.GradAccum) else None for x in accums],
       [num_consts, num_carry])
@@ -286,8 +287,8 @@ def _known_part(params: Params, unknowns: Sequence[bool]
 
 
 def _partial_eval(trace: pe.JaxprTrace, *tracers: Any, **params: Any) -> Values:
-  staged = partial(trace.default_process_primitive, checkpointed_scan_p, tracers,
-                   params)
+  staged: Callable = partial(trace.default_process_primitive,
+                             checkpointed_scan_p, tracers, params)
   if all(t.is_known() for t in tracers):
     return staged()
   known, unk_in, unk_out = _known_part(params,
@@ -334,9 +335,11 @@ def _transpose(cts: Values, *args: Any, **params: Any) -> None:
   advance = lambda state, x: step(state, x)[0]
   sweeps = _sweeps(params)
   with recomputing():
-    *_, stored = sweeps.forward(lambda state, x: (advance(state, x), []), init, xs)
-  _accumulate(params, linear, _select(linear, args), _select(linear_out, cts),
-              partial(sweeps.backward, advance, init=init, xs=xs, stored=stored),
-              transpose)
+    *_, stored = sweeps.forward(lambda state, x: (advance(state, x), []), init,
+                                xs)
+  _accumulate(
+      params, linear, _select(linear, args), _select(linear_out, cts),
+      partial(sweeps.backward, advance, init=init, xs=xs, stored=stored),
+      transpose)
 
 ad.fancy_transposes[checkpointed_scan_p] = _transpose
