@@ -211,6 +211,22 @@ class MemoryBudgetTest(jtu.JaxTestCase):
     self.assertEqual(dots(enough), plain)
     self.assertGreater(dots(enough - 1), plain)
 
+  @parameterized.parameters(
+      lambda f: f, jax.jit,
+      lambda f: lambda x: lax.scan(lambda x, _: (f(x), None), x, length=2)[0])
+  def test_outside_ref_is_read_and_written_once(self, wrap):
+    def run(checkpoint):
+      ref = jax.new_ref(jnp.float32(2))
+      def f(x):
+        y = jnp.sin(x * ref[...])
+        ref[...] += 1
+        return y
+      return jax.grad(checkpoint(wrap(f)))(jnp.float32(1)), ref[...]
+    self.assertAllClose(run(lambda f: budgeted(f, saved_bytes=8)),
+                        run(lambda f: f))
+    with self.assertRaisesRegex(ValueError, "results of effects"):
+      run(lambda f: budgeted(f, saved_bytes=0))
+
   def test_second_derivatives(self):
     f = budgeted(layer, fraction=0.4)
     for second in jax.hessian, lambda f: jax.jacrev(jax.grad(f)):

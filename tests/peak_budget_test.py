@@ -146,6 +146,17 @@ class PeakBudgetTest(jtu.JaxTestCase):
                     1.15 * TIGHT)
     self.assertGreater(estimate(jax.checkpoint(unrolled), *arguments()), TIGHT)
 
+  def test_scan_stays_within_each_budget(self):
+    def two_halves(ups, x, key):
+      def step(x, up):
+        x += jnp.tanh(x @ x.T) @ x  # Large while it runs, and keeps little.
+        return x + jnp.tanh(x @ up) @ up.T, None
+      return lax.scan(step, x, ups)[0]
+    args = np.concatenate([UP] * 4), *arguments()[1:]
+    for carries in range(60, 200, 20):
+      budget = carries * X.nbytes
+      self.assertLess(estimate(within(budget, two_halves), *args), 1.1 * budget)
+
   def test_long_loop_gets_checkpoints(self):
     def rollout(w, x):
       return lax.scan(lambda x, _: (jnp.sin(x @ w), None), x, length=500)[0]
@@ -197,6 +208,17 @@ class PeakBudgetTest(jtu.JaxTestCase):
     for second in jax.hessian, lambda f: jax.grad(jax.grad(f)):
       self.assertAllClose(jax.jit(second(loss(within(AMPLE, unrolled))))(1.),
                           jax.jit(second(loss(unrolled)))(1.), rtol=1e-3)
+
+  def test_outside_ref_is_read_and_written_once(self):
+    def run(wrap):
+      ref = jax.new_ref(jnp.float32(1))
+      def model(ups, x, key):
+        y = unrolled(ups, x * ref[...], key)
+        ref[...] += 1
+        return y
+      return step(wrap(model))(*arguments()), ref[...]
+    self.assertAllClose(run(functools.partial(within, 4 * TIGHT)),
+                        run(lambda f: f), rtol=1e-3, atol=1e-2)
 
   def test_key_reuse_verdicts(self):
     same_key = lambda ups, x, key: block(ups[1], block(ups[0], x, key), key)

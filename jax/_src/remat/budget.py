@@ -107,23 +107,28 @@ def _plan(jaxpr: core.Jaxpr, unknowns: tuple[bool, ...], policy: SavedBudget
     raise ValueError(
         f"{policy!r} allows {limit} bytes, but {plan.size:.0f} bytes are the "
         "results of effects, which cannot be recomputed.")
-  return _mark(graph.scope, plan.saved, {}).replace()  # Never the cache key.
+  marked = _mark(graph.scope, plan.saved, problem_lib.forward_only(graph), {})
+  return marked.replace()  # The result must not be the cache's weak key.
 
 
-def _mark(scope: Scope, saved: np.ndarray, marked: dict[Any, core.Jaxpr]
-          ) -> core.Jaxpr:
+def _mark(scope: Scope, saved: np.ndarray, forward_only: set[int],
+          marked: dict[Any, core.Jaxpr]) -> core.Jaxpr:
   jaxpr = scope.jaxpr
   chosen = tuple(v for v, node in scope.defined.items() if saved[node])
-  calls = {i: tuple(_mark(inner, saved, marked) for inner in scopes)
+  once = tuple(i for i, op in scope.ops.items() if op in forward_only)
+  calls = {i: tuple(_mark(s, saved, forward_only, marked) for s in scopes)
            for i, scopes in scope.calls.items()}
   calls = {i: bodies for i, bodies in calls.items()
            if bodies != tuple(inner.jaxpr for inner in scope.calls[i])}
-  if not chosen and not calls:
+  if not (chosen or once or calls):
     return jaxpr
   # Calls that are planned alike go on sharing a jaxpr, and so its caches.
-  if (key := (jaxpr, chosen, *calls.items())) not in marked:
+  if (key := (jaxpr, chosen, once, *calls.items())) not in marked:
     eqns = [jaxprs.with_bodies(pe.as_policies_see(eqn), calls[i])
             if i in calls else eqn for i, eqn in enumerate(jaxpr.eqns)]
+    for i in once:
+      eqns[i] = eqns[i].replace(primitive=_once_p, params=dict(
+          primitive=eqns[i].primitive, params=tuple(eqns[i].params.items())))
     producers = jaxprs.producers(jaxpr)
     def unary(prim: core.Primitive, v: core.Var) -> core.JaxprEqn:
       source = (producers[v].source_info if v in producers
@@ -152,3 +157,21 @@ def _split_saved(saveable: Any, unks_in: Any, inst_in: Any, eqn: core.JaxprEqn
   return identity, None, [False], [False], []
 
 pe.partial_eval_jaxpr_custom_rules[_saved_p] = _split_saved
+
+
+# Wraps an equation until the split, which puts it in the forward pass alone.
+_once_p = core.Primitive("remat_once")
+_once_p.multiple_results = True
+
+
+def _split_once(saveable: Any, unks_in: Any, inst_in: Any, eqn: core.JaxprEqn
+                ) -> pe.PartialEvalCustomResult:
+  eqn = eqn.replace(primitive=eqn.params["primitive"],
+                    params=dict(eqn.params["params"]))
+  if any(unks_in):
+    rule = pe.partial_eval_jaxpr_custom_rules[eqn.primitive]
+    return rule(saveable, unks_in, inst_in, eqn)
+  no = [False] * len(eqn.outvars)
+  return eqn, None, no, no, []
+
+pe.partial_eval_jaxpr_custom_rules[_once_p] = _split_once

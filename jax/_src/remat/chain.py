@@ -59,31 +59,36 @@ def _best(peak: np.ndarray, cost: np.ndarray, budget: float, limit: int
   return np.concatenate([least, fit])
 
 
-def plans(options: Sequence[Sequence[Option]], budget: float, limit: int
-          ) -> list[Plan]:
+def plans(options: Sequence[Sequence[Option]], budget: float, limit: int,
+          trips: int = 1) -> list[Plan]:
   """The plan of least peak, then up to ``limit`` cheaper ones that fit.
 
-  ``options[i]`` are those that start at link ``i``. The last plan is the best.
+  ``options[i]`` are those that start at link ``i``. If the chain is the body of
+  a loop, what its other ``trips`` keep must fit too. The last plan is the best.
   """
   n = len(options)
-  # Per start: the peak, cost, first option and rest of each plan from there on.
-  table: dict[int, Any] = {n: np.zeros((4, 1))}
+  # Per start, for each plan from there on: its peak, kept bytes and cost, its
+  # first option, and which plan it goes on with.
+  table: dict[int, Any] = {n: np.zeros((5, 1))}
+  def best(found: np.ndarray, limit: int) -> np.ndarray:
+    return _best(found[0] + (trips - 1) * found[1], found[2], budget, limit)
+
   for i in reversed(range(n)):
     columns = []
     for j, option in enumerate(options[i]):
-      peak, cost, *_ = table[i + option.span]
+      peak, kept, cost, *_ = table[i + option.span]
       columns.append([np.maximum(option.peak, option.kept + peak),
-                      option.cost + cost, np.full(len(cost), j),
-                      np.arange(len(cost))])
+                      option.kept + kept, option.cost + cost,
+                      np.full(len(cost), j), np.arange(len(cost))])
     found = np.concatenate(columns, axis=1)
-    table[i] = found[:, _best(found[0], found[1], budget, _MAX_PLANS)]
+    table[i] = found[:, best(found, _MAX_PLANS)]
 
   def follow(k: int) -> Plan:
-    peak, cost = table[0][:2, k]
+    peak, kept, cost = table[0][:3, k]
     i, chosen = 0, []
     while i < n:
-      j, k = map(int, table[i][2:, k])
+      j, k = map(int, table[i][3:, k])
       chosen.append(options[i][j])
       i += chosen[-1].span
-    return Plan(peak, sum(option.kept for option in chosen), cost, chosen)
-  return [follow(k) for k in _best(table[0][0], table[0][1], budget, limit)]
+    return Plan(peak, kept, cost, chosen)
+  return [follow(k) for k in best(table[0], limit)]

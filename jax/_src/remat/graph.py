@@ -59,7 +59,9 @@ class Scope:
   """One visit to a jaxpr: the values that it defines, and what it calls."""
   jaxpr: core.Jaxpr
   defined: dict[core.Var, int] = dataclasses.field(default_factory=dict)
+  # By the position of the equation: the scopes that it opens, or its operation.
   calls: dict[int, list[Scope]] = dataclasses.field(default_factory=dict)
+  ops: dict[int, int] = dataclasses.field(default_factory=dict)
 
 
 class _Place(NamedTuple):
@@ -123,6 +125,7 @@ class Graph:
         results = self._open(eqn, scope.calls[i], args, place)
         defines = eqn.primitive.name in ("scan", "cond", "shard_map")
       else:
+        scope.ops[i] = len(self.ops)
         results = self._emit(eqn, args, [v.aval for v in eqn.outvars], place)
         defines = True
       env.update(safe_zip(eqn.outvars, results))

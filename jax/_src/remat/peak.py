@@ -37,8 +37,8 @@ from jax._src.remat.graph import Graph, Node, Op
 
 # A TPU holds one working buffer up to this size in its on-chip memory.
 _ON_CHIP_BYTES = 64 * 2**20
-# With larger buffers, changes of layout and gaps between them add this much.
-_OVERHEAD = 1.06
+# Otherwise, changes of layout add about this share of that buffer.
+_OVERHEAD = 0.15
 _ALIASES = "optimization_barrier", "remat_transfer", "device_put"
 
 
@@ -126,10 +126,11 @@ def profile(graph: Graph, ops: Sequence[int], free: Collection[Node]
         break
     change[start] += size(x)
     change[end + 1] -= size(x)
-    spans.append((size(x), range(start, end + 1)))
+    if made_in[x].eqn:  # Not a loop's stack or carry.
+      spans.append((size(x), range(start, end + 1)))
   used = change.cumsum()
   busiest = int(used.argmax())
   largest = max((n for n, span in spans if busiest in span), default=0)
   if largest <= _ON_CHIP_BYTES:
     return np.maximum(used[:-2] - largest, 0)
-  return (_OVERHEAD * used[:-2]).astype(np.int64)
+  return used[:-2] + int(_OVERHEAD * largest)

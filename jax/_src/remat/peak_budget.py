@@ -168,12 +168,11 @@ def _outside_scope(eqn: core.JaxprEqn, length: int) -> core.JaxprEqn:
 
 
 class _Chain:
-  """The options for a jaxpr that is run forward ``trips`` times in a row."""
+  """A jaxpr as a chain of links, with the options that start at each."""
 
   def __init__(self, planner: _Planner, jaxpr: core.Jaxpr,
-               varied: Sequence[bool], free: Sequence[bool],
-               trips: int) -> None:
-    self.planner, self.trips = planner, trips
+               varied: Sequence[bool], free: Sequence[bool]) -> None:
+    self.planner = planner
     self.jaxpr = jaxpr = segments.inline_wrappers(jaxpr)
     self.cuts = segments.Cuts(jaxpr)
     self.varied = {v for v, nz in zip(jaxpr.invars, varied) if nz}
@@ -225,11 +224,8 @@ class _Chain:
 
   def _option(self, links: range, saved: float, working: float, cost: float,
               detail: Any) -> chain.Option:
-    kept = saved + self._handed_on(links)
-    # In a loop, the other iterations keep theirs all the while.
-    return chain.Option(len(links), self.trips * kept,
-                        (self.trips - 1) * kept + saved + working,
-                        self.trips * cost, detail)
+    return chain.Option(len(links), saved + self._handed_on(links),
+                        saved + working, cost, detail)
 
   def _options(self, link: int) -> list[chain.Option]:
     if (profile := self.profiles[link]) is None:
@@ -264,8 +260,7 @@ class _Chain:
     varied, _ = self._masks(eqn.invars)
     varied = [nz or (c and any(varied) and _has_tangent(a))
               for nz, c, a in zip(varied, in_carry, jaxpr.in_avals)]
-    body = _Chain(self.planner, jaxpr, varied, [not c for c in in_carry],
-                  max(length, 1))
+    body = _Chain(self.planner, jaxpr, varied, [not c for c in in_carry])
     self.forward_cost += length * body.forward_cost
     carry = _nbytes(partition_list(in_carry, jaxpr.invars)[1])
     # The gradients of operands that are not the function's own arguments.
@@ -274,19 +269,19 @@ class _Chain:
         if nz and not free])
     links = range(link, link + 1)
     plans = chain.plans(body.options, self.planner.policy.peak_bytes,
-                        _PLANS_PER_LOOP)
-    options = [self._option(links, length * carry + plan.kept,
-                            max(plan.peak - plan.kept, 0) + outside, plan.cost,
-                            _Loop(body, plan)) for plan in plans]
+                        _PLANS_PER_LOOP, trips=max(length, 1))
+    options = [self._option(links, length * (carry + plan.kept),
+                            max(plan.peak - plan.kept, 0) + outside,
+                            length * plan.cost, _Loop(body, plan))
+               for plan in plans]
     if length > 4 and not jaxpr.effects:
       lean = plans[0]
-      one_step = max(lean.peak - lean.kept, 0) + lean.kept / length
       counts = np.geomspace(math.log2(length), length // 2, 16).astype(int)
       for n in np.unique(counts).tolist():
         runs = length + Schedule(length, n).num_actions
         options.append(self._option(
-            links, 0, (n + 3) * carry + one_step + outside,
-            lean.cost + runs * body.forward_cost, _Loop(body, lean, n)))
+            links, 0, (n + 3) * carry + lean.peak + outside,
+            length * lean.cost + runs * body.forward_cost, _Loop(body, lean, n)))
     return options
 
   def build(self, plan: chain.Plan) -> core.Jaxpr:
@@ -304,7 +299,7 @@ class _Chain:
           core.new_jaxpr_eqn(
               piece.invars, piece.outvars, remat_p,
               dict(jaxpr=body, prevent_cse=True, differentiated=False,
-                   policy=policy if option.detail else None),
+                   policy=policy if option.detail or body.effects else None),
               core.eqn_effects(body, piece.invars),
               first.source_info.replace(name_stack=_common_scope(piece)),
               first.ctx))
@@ -328,6 +323,6 @@ def _planned_loop(eqn: core.JaxprEqn, loop: _Loop) -> core.JaxprEqn:
 def _plan(jaxpr: core.Jaxpr, nonzeros: tuple[bool, ...], policy: PeakBudget
           ) -> tuple[core.Jaxpr, float]:
   whole = _Chain(_Planner(policy), jaxpr, nonzeros,
-                 [True] * len(nonzeros), 1)
+                 [True] * len(nonzeros))
   plan = chain.plans(whole.options, policy.peak_bytes, limit=2)[-1]
   return whole.build(plan), plan.peak

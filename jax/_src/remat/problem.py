@@ -30,6 +30,7 @@ from jax._src.remat import jaxprs
 from jax._src.remat import policies
 from jax._src.remat import solver
 from jax._src.remat.graph import Graph, Op
+from jax._src.state.types import AccumEffect, WriteEffect
 
 CostFn = Callable[..., float]
 
@@ -75,6 +76,22 @@ def has_effects(op: Op) -> bool:
   return not all(isinstance(e, harmless) for e in effects)
 
 
+def written_refs(jaxpr: core.Jaxpr) -> list[core.Var]:
+  """The inputs that are refs, and that ``jaxpr`` writes to."""
+  written = {e.input for e in jaxpr.effects
+             if isinstance(e, (WriteEffect, AccumEffect))}
+  return [v for v in jaxpr.invars if v in written]
+
+
+def forward_only(graph: Graph) -> set[int]:
+  """The operations on outside refs that running again would get wrong."""
+  jaxpr = graph.scope.jaxpr
+  refs = {graph.inputs[jaxpr.invars.index(v)] for v in written_refs(jaxpr)}
+  return {i for i, op in enumerate(graph.ops)
+          if op.eqn and op.eqn.primitive in pe.partial_eval_jaxpr_custom_rules
+          and not refs.isdisjoint(op.inputs)}
+
+
 def _runs_only_once(op: Op) -> bool:
   if not op.eqn or not has_effects(op):
     return False
@@ -83,13 +100,13 @@ def _runs_only_once(op: Op) -> bool:
       for x in op.eqn.invars)
 
 
-def _needed(graph: Graph, tangents: set[int]) -> list[int]:
+def _needed(graph: Graph, tangents: set[int], once: set[int]) -> list[int]:
   """The primal values that tangents, or effects that are replayed, read."""
   producer = {x: op for op in graph.ops for x in op.outputs}
   stack = [x for x in graph.outputs if x in tangents]
-  for op in graph.ops:
+  for i, op in enumerate(graph.ops):
     if op.eqn and pe.has_effects(op.eqn) and not (
-        _runs_only_once(op) and tangents.isdisjoint(op.inputs)):
+        i in once and tangents.isdisjoint(op.inputs)):
       stack.extend(op.inputs)
   seen = set(stack)
   while stack:
@@ -106,13 +123,15 @@ def build(graph: Graph, unknowns: Sequence[bool], cost: CostFn | None
   tangents = graph.dependents(x for x, u in zip(graph.inputs, unknowns) if u)
   producer = np.full(len(graph.values), -1)
   op_costs = np.zeros(len(graph.ops))
+  once = forward_only(graph).union(
+      i for i, op in enumerate(graph.ops) if _runs_only_once(op))
   reads = []
   for i, op in enumerate(graph.ops):
     if not (primals := [x for x in op.outputs if x not in tangents]):
       continue
     producer[primals] = i
     reads += [(i, x) for x in op.inputs if x not in tangents]
-    if _runs_only_once(op):
+    if i in once:
       op_costs[i] = np.inf
     elif op.eqn:
       op_costs[i] = op.trips * eqn_cost(op.eqn, cost)
@@ -120,7 +139,7 @@ def build(graph: Graph, unknowns: Sequence[bool], cost: CostFn | None
           for v in graph.values]
   return solver.Problem(np.array(size, float), producer, op_costs,
                         np.array(reads, int).reshape(-1, 2),
-                        np.array(_needed(graph, tangents), int))
+                        np.array(_needed(graph, tangents, once), int))
 
 
 def bytes_without_checkpoint(graph: Graph, problem: solver.Problem) -> float:

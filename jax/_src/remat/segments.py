@@ -31,6 +31,7 @@ from jax._src.remat import costs
 from jax._src.remat import jaxprs
 from jax._src.remat import policies
 from jax._src.remat.offload import bytes_per_device
+from jax._src.remat.problem import written_refs
 from jax._src.util import weakref_lru_cache
 
 # A cut may hold this much more than the narrowest among its neighbors.
@@ -131,8 +132,12 @@ class Cuts:
               v.aval), not isinstance(v.aval, core.ShapedArray)
           change[:, i + 1] += amount
           change[:, self.last_use[v] + 1] -= amount
+    for ref in written_refs(jaxpr):
+      uses = [i for i, eqn in enumerate(jaxpr.eqns) if ref in eqn.invars]
+      change[1, uses[0] + 1] += 1
+      change[1, uses[-1] + 1] -= 1
     self.live, refs = change.cumsum(1)[:, :n + 1]
-    # A checkpoint cannot return a ref, so there is no cut while one is live.
+    # A checkpoint cannot return a ref, nor know that another one writes to it.
     self.positions = sorted({0, n, *(p for p in self._narrow(np.where(
         refs, np.inf, self.live)) if not refs[p])})
 
