@@ -279,9 +279,10 @@ class _Chain:
       counts = np.geomspace(math.log2(length), length // 2, 16).astype(int)
       for n in np.unique(counts).tolist():
         runs = length + Schedule(length, n).num_actions
-        options.append(self._option(
-            links, 0, (n + 3) * carry + lean.peak + outside,
-            length * lean.cost + runs * body.forward_cost, _Loop(body, lean, n)))
+        options.append(
+            self._option(links, 0, (n + 3) * carry + lean.peak + outside,
+                         length * lean.cost + runs * body.forward_cost,
+                         _Loop(body, lean, n)))
     return options
 
   def build(self, plan: chain.Plan) -> core.Jaxpr:
