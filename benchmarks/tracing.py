@@ -18,6 +18,7 @@ policies = jax.checkpoint_policies
 
 
 def compare(title: str, cases: dict[str, Callable], rounds: int = 3) -> None:
+  jax.clear_caches()  # A large heap would slow this comparison's collections.
   seconds = measure.best_seconds(cases, rounds, time.process_time)
   first = next(iter(seconds.values()))
   print(f"{title}:", "; ".join(f"{name} {s:.2f} s ({s / first:.2f})"
@@ -71,7 +72,8 @@ def main() -> None:
   for name in "gpt", "llama":
     compare(f"48 {name} blocks", {
         "each block": case(trace_stack, 48, None, name),
-        "peak_bytes": case(trace_stack, 48, peak(48), name)})
+        "peak_bytes": case(trace_stack, 48, peak(48), name),
+        "one plain": case(trace_stack, 48, policies.nothing_saveable, name)})
   compare("peak_bytes", {f"{n} blocks": case(trace_stack, n, peak(n))
                          for n in (48, 480)}, rounds=1)
   compare("depth 12", {"default": case(lower_nested, False),
