@@ -172,6 +172,16 @@ class KeyReuseCheckpointTest(jtu.JaxTestCase):
     with self.assertRaises(KeyReuseError):
       block(X)
 
+  @parameterized.parameters(lambda f: f, jax.checkpoint)
+  def test_key_held_by_a_differentiated_jit(self, wrap):
+    def step(draws):
+      key = random.key(0)
+      block = wrap(jax.jit(lambda x: layer(x, key)))
+      return jax.jit(grad(lambda x: sum(block(x) for _ in range(draws))))(X)
+    step(1)
+    with self.assertRaises(KeyReuseError):
+      step(2)
+
   @jtu.with_explicit_mesh((2,), ("i",))
   def test_shard_map(self, mesh):
     @jax.shard_map(in_specs=P("i"), out_specs=P("i"))

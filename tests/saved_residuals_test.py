@@ -64,8 +64,8 @@ class SavedResidualsTest(jtu.JaxTestCase):
     self.assertRegex(self.listing(f, mode), r"\[3,3\] from the argument x")
 
   def test_number_is_still_traced_when_it_can_be(self):
-    listing = self.listing(lambda x, y: x[0, 0] * lax.pow(y, y), 2.)
-    self.assertIn("from the argument y", listing)
+    listing = self.listing(lambda x, y: x[0, 0] + lax.sin(y), 2.)
+    self.assertIn("output of cos", listing)
 
 
 @jtu.with_config(jax_remat3=True)

@@ -17,6 +17,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+import copy
 import dataclasses
 import functools
 from typing import Any, NamedTuple
@@ -183,6 +184,12 @@ class Checker:
     # Keys that were sliced or joined, for `assert_consumed`.
     self.handed_on: list[tuple[Keys, Keys]] = []
     self._constants: dict[int, tuple[Any, Any]] = {}
+
+  def with_own_constants(self) -> Checker:
+    """This run, but with every constant key taken to be a new one."""
+    other = copy.copy(self)
+    other._eager, other._constants = False, {}
+    return other
 
   def value_of(self, x: Any) -> Any:
     """The checker's view of an array or a tracer."""

@@ -121,4 +121,5 @@ mlir.register_lowering(as_written_p, lambda ctx, *args, program: [],
 
 @rule("keys_as_written")
 def _as_written(checker: Checker, eqn: core.JaxprEqn, args: list[Any]) -> Any:
-  return checker.call(eqn.params["program"].jaxpr, args)
+  # The linearized call holds the same constant keys, and answers for them.
+  return checker.with_own_constants().call(eqn.params["program"].jaxpr, args)
