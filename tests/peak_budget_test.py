@@ -24,7 +24,7 @@ import jax
 from jax import lax
 from jax._src import test_util as jtu
 from jax._src import test_warning_util
-from jax._src.remat import chain, peak, peak_budget
+from jax._src.remat import chain, peak, tradeoff
 from jax._src.remat.graph import Graph
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
@@ -180,8 +180,8 @@ class PeakBudgetTest(jtu.JaxTestCase):
   @jtu.thread_unsafe_test()
   def test_repeated_blocks_are_solved_once(self):
     def solves(depth):
-      with absltest.mock.patch.object(peak_budget, "_profile",
-                                      wraps=peak_budget._profile) as solve:
+      with absltest.mock.patch.object(tradeoff, "solve",
+                                      wraps=tradeoff.solve) as solve:
         step(within(AMPLE, unrolled)).trace([UP[0]] * depth, *arguments()[1:])
       return solve.call_count
     self.assertEqual(solves(20), solves(5))

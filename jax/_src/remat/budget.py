@@ -154,6 +154,9 @@ def _split_saved(saveable: Any, unks_in: Any, inst_in: Any, eqn: core.JaxprEqn
   identity = eqn.replace(primitive=lax.copy_p)
   if any(unks_in):
     return None, identity, [True], [True], []
+  # Both passes must read the same value, also when it is inside a call.
+  if params := offload.rounding_params(eqn.outvars[0].aval):
+    identity = eqn.replace(primitive=lax.reduce_precision_p, params=params)
   return identity, None, [False], [False], []
 
 pe.partial_eval_jaxpr_custom_rules[_saved_p] = _split_saved

@@ -49,14 +49,18 @@ class Plan(NamedTuple):
 def _best(peak: np.ndarray, cost: np.ndarray, budget: float, limit: int
           ) -> np.ndarray:
   """The least peak, then up to ``limit`` ever cheaper choices that fit."""
-  order = np.lexsort((cost, peak))
+  lowest = np.flatnonzero(peak == peak.min())
+  least, fit = lowest[cost[lowest].argmin()], np.flatnonzero(peak <= budget)
+  if len(fit) > limit:  # Keep the cheapest in each of `limit` ranges of peaks.
+    peaks, costs = peak[fit] - peak[least], cost[fit]
+    width = peaks[costs.argmin()] / limit or 1
+    ranges = np.minimum(peaks / width, limit - 1).astype(int)
+    cheapest = np.full(limit, np.inf)
+    np.minimum.at(cheapest, ranges, costs)
+    fit = fit[costs == cheapest[ranges]]
+  order = np.append(least, fit[np.lexsort((cost[fit], peak[fit]))])
   ordered = cost[order]
-  order = order[np.r_[True, ordered[1:] < np.minimum.accumulate(ordered)[:-1]]]
-  least, fit = order[:1], order[1:][peak[order[1:]] <= budget]
-  if len(fit) > limit:
-    step = np.linspace(peak[fit[0]], peak[fit[-1]], limit)
-    fit = fit[np.unique(np.searchsorted(peak[fit], step, side="right") - 1)]
-  return np.concatenate([least, fit])
+  return order[np.append(True, ordered[1:] < np.minimum.accumulate(ordered)[:-1])]
 
 
 def plans(options: Sequence[Sequence[Option]], budget: float, limit: int,
@@ -67,28 +71,32 @@ def plans(options: Sequence[Sequence[Option]], budget: float, limit: int,
   a loop, what its other ``trips`` keep must fit too. The last plan is the best.
   """
   n = len(options)
-  # Per start, for each plan from there on: its peak, kept bytes and cost, its
-  # first option, and which plan it goes on with.
-  table: dict[int, Any] = {n: np.zeros((5, 1))}
+  # Per start, for each plan from there on: its peak, kept bytes and cost, and
+  # its first option with the plan that it goes on with.
+  figures, choices = {n: np.zeros((3, 1))}, {}
   def best(found: np.ndarray, limit: int) -> np.ndarray:
     return _best(found[0] + (trips - 1) * found[1], found[2], budget, limit)
 
   for i in reversed(range(n)):
-    columns = []
-    for j, option in enumerate(options[i]):
-      peak, kept, cost, *_ = table[i + option.span]
-      columns.append([np.maximum(option.peak, option.kept + peak),
-                      option.kept + kept, option.cost + cost,
-                      np.full(len(cost), j), np.arange(len(cost))])
-    found = np.concatenate(columns, axis=1)
-    table[i] = found[:, best(found, _MAX_PLANS)]
+    rests = [figures[i + option.span] for option in options[i]]
+    counts = np.array([rest.shape[1] for rest in rests])
+    peak, kept, cost = np.repeat(
+        np.array([(o.peak, o.kept, o.cost) for o in options[i]]).T, counts, 1)
+    found = np.concatenate(rests, axis=1)
+    np.maximum(peak, kept + found[0], out=found[0])
+    found[1] += kept
+    found[2] += cost
+    chosen = best(found, _MAX_PLANS)
+    starts = counts.cumsum() - counts
+    first = np.searchsorted(starts, chosen, side="right") - 1
+    figures[i], choices[i] = found[:, chosen], (first, chosen - starts[first])
 
   def follow(k: int) -> Plan:
-    peak, kept, cost = table[0][:3, k]
+    peak, kept, cost = figures[0][:, k]
     i, chosen = 0, []
     while i < n:
-      j, k = map(int, table[i][3:, k])
+      j, k = (int(column[k]) for column in choices[i])
       chosen.append(options[i][j])
       i += chosen[-1].span
     return Plan(peak, kept, cost, chosen)
-  return [follow(k) for k in best(table[0], limit)]
+  return [follow(k) for k in best(figures[0], limit)]

@@ -49,6 +49,7 @@ _TRANSCENDENTALS = frozenset("""
     rsqrt sin sinh sqrt tan tanh""".split())
 _RANDOM_BITS = frozenset("""
     random_bits random_fold_in random_seed random_split threefry2x32""".split())
+_FUSIBLE = _VIEWS | _ARITHMETIC | _TRANSCENDENTALS | _RANDOM_BITS
 _MEMORY_BOUND = ("argm", "cum", "device_put", "dynamic_update_slice", "gather",
                  "get", "layout_", "new_ref", "optimization_barrier", "reduce",
                  "remat_transfer", "scatter", "select_and_", "swap")
@@ -59,8 +60,7 @@ _COLLECTIVES = ("all_gather", "all_to_all", "pbroadcast", "pmax", "pmin",
 
 def is_fusible(prim: core.Primitive) -> bool:
   """Whether a compiler can compute the result inside whatever reads it."""
-  return any(prim.name in group for group in
-             (_VIEWS, _ARITHMETIC, _TRANSCENDENTALS, _RANDOM_BITS))
+  return prim.name in _FUSIBLE
 
 
 def _size(aval: Any) -> int:

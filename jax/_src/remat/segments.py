@@ -12,14 +12,15 @@
 # See the License for the specific language governing permissions and
 # limitations under the License.
 
-"""Cuts a jaxpr where little is live, and recognizes pieces that repeat."""
+"""Cuts a jaxpr into pieces where little is live."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import collections
+from collections.abc import Sequence
 import dataclasses
+import functools
 import itertools
-import os
 from typing import Any
 
 import numpy as np
@@ -37,9 +38,6 @@ from jax._src.util import weakref_lru_cache
 # A cut may hold this much more than the narrowest among its neighbors.
 _TOLERANCE = 1.5
 _NEIGHBORS = 8
-# How many orders of a custom derivative must agree for calls to be equal.
-_RULE_ORDERS = 2
-_JAX_SOURCES = os.path.dirname(core.__file__) + os.sep
 
 
 @weakref_lru_cache
@@ -48,11 +46,17 @@ def _num_products(jaxpr: core.Jaxpr) -> int:
 
 
 def _products_in(eqn: core.JaxprEqn) -> int:
+  if not eqn.params:
+    return 0
   return bool(costs.flops(eqn)) + sum(map(_num_products, jaxprs.called(eqn)))
 
 
-def _written(eqn: core.JaxprEqn) -> int:
-  return sum(bytes_per_device(v.aval) for v in eqn.outvars)
+def nbytes(atoms: Sequence[core.Atom]) -> int:
+  return sum(bytes_per_device(x.aval) for x in atoms)
+
+
+def mask(atoms: Sequence[core.Atom], group: set[core.Var]) -> tuple[bool, ...]:
+  return tuple(isinstance(x, core.Var) and x in group for x in atoms)
 
 
 def _is_wrapper(eqn: core.JaxprEqn) -> bool:
@@ -106,10 +110,28 @@ def assemble(like: core.Jaxpr, invars: Sequence[core.Var],
                     like.debug_info.with_unknown_names(), like.is_high)
 
 
+def _cut_start_alike(primitives: list[core.Primitive], positions: list[int]
+                     ) -> list[int]:
+  """Cuts the first layer like the others, in spite of what comes before it."""
+  pieces = [tuple(primitives[i:j]) for i, j in itertools.pairwise(positions)]
+  counts = collections.Counter(pieces)
+  first = next((i for i, p in enumerate(pieces) if counts[p] > 1), None)
+  if first is None:
+    return positions
+  before = {piece: previous for previous, piece in itertools.pairwise(pieces)}
+  piece, starts = before[pieces[first]], [positions[first]]
+  while piece and piece == tuple(
+      primitives[max(starts[-1] - len(piece), 0):starts[-1]]):
+    starts.append(starts[-1] - len(piece))
+    piece = before.get(piece, ())
+  return [*(p for p in positions if p < starts[-1]), *starts[::-1],
+          *positions[first + 1:]]
+
+
 @dataclasses.dataclass
 class Piece:
   """Consecutive equations, and the variables that connect them to the rest."""
-  eqns: list[core.JaxprEqn]
+  eqns: Sequence[core.JaxprEqn]
   invars: list[core.Var]
   outvars: list[core.Var]
 
@@ -124,22 +146,28 @@ class Cuts:
                      for x in eqn.invars if isinstance(x, core.Var)}
     self.last_use.update(
         (x, n) for x in jaxpr.outvars if isinstance(x, core.Var))
+    size = functools.cache(bytes_per_device)
+    born, dead, sizes, is_ref = np.array([
+        (i + 1, self.last_use[v] + 1, size(v.aval),
+         not isinstance(v.aval, core.ShapedArray))
+        for i, eqn in enumerate(jaxpr.eqns) for v in eqn.outvars
+        if v in self.last_use], np.int64).reshape(-1, 4).T
     change = np.zeros((2, n + 2), np.int64)
-    for i, eqn in enumerate(jaxpr.eqns):
-      for v in eqn.outvars:
-        if v in self.last_use:
-          amount = bytes_per_device(
-              v.aval), not isinstance(v.aval, core.ShapedArray)
-          change[:, i + 1] += amount
-          change[:, self.last_use[v] + 1] -= amount
+    for row, amounts in zip(change, (sizes, is_ref)):
+      np.add.at(row, born, amounts)
+      np.subtract.at(row, dead, amounts)
     for ref in written_refs(jaxpr):
       uses = [i for i, eqn in enumerate(jaxpr.eqns) if ref in eqn.invars]
       change[1, uses[0] + 1] += 1
       change[1, uses[-1] + 1] -= 1
     self.live, refs = change.cumsum(1)[:, :n + 1]
     # A checkpoint cannot return a ref, nor know that another one writes to it.
-    self.positions = sorted({0, n, *(p for p in self._narrow(np.where(
-        refs, np.inf, self.live)) if not refs[p])})
+    positions = sorted({0, n, *self._narrow(np.where(refs, np.inf, self.live))})
+    primitives = [eqn.primitive for eqn in jaxpr.eqns]
+    for _ in "start", "end":
+      positions = [n - p for p in _cut_start_alike(primitives, positions)][::-1]
+      primitives.reverse()
+    self.positions = [p for p in positions if p in (0, n) or not refs[p]]
 
   def _narrow(self, width: np.ndarray) -> list[int]:
     eqns = self.jaxpr.eqns
@@ -147,7 +175,7 @@ class Cuts:
     loops = [i for i, eqn in enumerate(eqns) if eqn.primitive.name == "scan"]
     if len(heavy) < 2:
       heavy = [i for i, eqn in enumerate(eqns)
-               if costs.default_cost(eqn) > _written(eqn)]
+               if costs.default_cost(eqn) > nbytes(eqn.outvars)]
     # The last of the narrowest places between each two heavy equations.
     gaps = [stop - int(np.argmin(width[start + 1:stop + 1][::-1]))
             for start, stop in itertools.pairwise(heavy)]
@@ -161,71 +189,10 @@ class Cuts:
     return [*(p for i, p in enumerate(gaps) if is_narrow(i)),
             *loops, *(i + 1 for i in loops)]
 
-  def piece(self, start: int, stop: int) -> Piece:
-    eqns = self.jaxpr.eqns[start:stop]
+  def piece(self, eqns: Sequence[core.JaxprEqn], stop: int) -> Piece:
+    """``eqns``, which stand for some of the equations before ``stop``."""
     made = dict.fromkeys(v for eqn in eqns for v in eqn.outvars)
     read = dict.fromkeys(x for eqn in eqns for x in eqn.invars
                          if isinstance(x, core.Var) and x not in made)
     return Piece(eqns, list(read),
                  [v for v in made if self.last_use.get(v, -1) >= stop])
-
-
-def fingerprint(piece: Piece | core.Jaxpr, identities: list[Any],
-                orders: int = _RULE_ORDERS) -> Hashable:
-  """Equal for pieces of the same shape.
-
-  Two such pieces also compute the same, derivatives included, if they add the
-  same objects to ``identities``.
-  """
-  numbers = {
-      v: i for i, v in enumerate(getattr(piece, "all_invars", piece.invars))
-  }
-  identities.extend(getattr(piece, "consts", ()))
-  def atom(x: core.Atom) -> Hashable:
-    if isinstance(x, core.Var):
-      return numbers[x]
-    if np.ndim(x.val) or x.aval.dtype.kind not in "biufc":  # type: ignore
-      identities.append(x.val)
-      return x.aval
-    return x.aval, np.asarray(x.val).tobytes()
-  key: list[Any] = [v.aval for v in numbers]
-  for eqn in piece.eqns:
-    key.append((eqn.primitive, eqn.ctx, _params(eqn, identities, orders),
-                *map(atom, eqn.invars)))
-    for v in eqn.outvars:
-      numbers[v] = len(numbers)
-  return *key, *map(atom, piece.outvars)
-
-
-def _params(eqn: core.JaxprEqn, identities: list[Any], orders: int) -> Hashable:
-  params = eqn.params
-  if eqn.primitive.name == "custom_jvp_call":  # Each call makes a new closure.
-    rule = params["jvp_jaxpr_fun"]
-    key = (fingerprint(params["call_jaxpr"], identities, 0),
-           params["num_consts"], rule.debug_info.func_src_info)
-    # JAX's own rules are true derivatives, so the function decides them.
-    if not orders or _JAX_SOURCES in rule.debug_info.func_src_info:
-      return key
-    try:
-      jaxpr, consts, zeros = rule.call_wrapped(
-          *[False] * (len(eqn.invars) - params["num_consts"]))
-    except Exception:  # If the rule is needed, it will raise this again.
-      identities.append(rule)
-      return key
-    identities.extend(consts)
-    return *key, tuple(zeros), fingerprint(jaxpr, identities, orders - 1)
-  def value(x: Any) -> Hashable:
-    if isinstance(x, core.Jaxpr):
-      return x if eqn.primitive.name == "jit" else fingerprint(
-          x, identities, orders)
-    if isinstance(x, tuple) and x and isinstance(x[0], core.Jaxpr):
-      return tuple(map(value, x))
-    if eqn.primitive.name in ("custom_vjp_call",
-                              "custom_lin") and not isinstance(x, int):
-      identities.append(x)
-      return None
-    if eqn.primitive.name.startswith("call_hi_primitive"):
-      identities.append(x)
-      return type(x), *(fingerprint(j, identities) for j in jaxprs.called(eqn))
-    return x
-  return tuple((name, value(x)) for name, x in params.items())

@@ -236,6 +236,8 @@ def solve(problem: Problem, budget: float, window: int = WINDOW) -> Plan:
   for _ in range(_MAX_PRICES):
     if (plan := _between(problem, lean, rich)) is None:
       break
+    if plan.size == budget:  # Best at its price, with no byte left to spend.
+      return plan
     lean, rich = (plan, rich) if plan.size <= budget else (lean, plan)
   plan, splice = _splice(problem, lean, rich, budget)
   if not window:

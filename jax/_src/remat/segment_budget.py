@@ -1,0 +1,81 @@
+# Copyright 2026 The JAX Authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     https://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+
+"""The policy of one segment under a peak budget.
+
+A segment calls jaxprs that other segments call too, with other budgets. Each
+is split into its primal and its linear part before anything is marked, so the
+linear part is the same jaxpr under every budget, and is transposed once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+import dataclasses
+import itertools
+
+from jax._src import core
+from jax._src.interpreters import partial_eval as pe
+from jax._src.remat import budget
+from jax._src.remat import jaxprs
+from jax._src.remat import segments
+from jax._src.util import (
+    merge_lists, partition_list, split_list, subs_list, weakref_lru_cache)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class SegmentBudget(budget.SavedBudget):
+  """Each call in the segment may save ``saved_bytes``."""
+
+  def marked(self, jaxpr: core.Jaxpr, unknowns: Sequence[bool]) -> core.Jaxpr:
+    return _marked(jaxpr, tuple(unknowns), self)
+
+
+@weakref_lru_cache
+def _marked(jaxpr: core.Jaxpr, unknowns: tuple[bool, ...], policy: SegmentBudget
+            ) -> core.Jaxpr:
+  tangents = set(itertools.compress(jaxpr.invars, unknowns))
+  eqns = []
+  for eqn in jaxpr.eqns:
+    unknowns_in = segments.mask(eqn.invars, tangents)
+    unknowns_out = [any(unknowns_in)] * len(eqn.outvars)
+    if eqn.primitive is core.eval_jaxpr_p:
+      body, unknowns_out = _linear_last(eqn.params["call_jaxpr"], unknowns_in)
+      if policy.saved_bytes or body.effects:
+        body = budget.SavedBudget.marked(policy, body, unknowns_in)
+      eqn = jaxprs.with_bodies(eqn, [body])
+    tangents.update(itertools.compress(eqn.outvars, unknowns_out))
+    eqns.append(eqn)
+  return jaxpr.replace(eqns=eqns)
+
+
+@weakref_lru_cache
+def _linear_last(jaxpr: core.Jaxpr, unknowns: tuple[bool, ...]
+                 ) -> tuple[core.Jaxpr, list[bool]]:
+  """``jaxpr`` as two calls, and which of its results are unknown."""
+  primal, linear, unknowns_out, res_avals, forwarded = (
+      pe.partial_eval_jaxpr_nounits_fwd(jaxpr, unknowns, False))
+  if jaxpr.effects or jaxpr.consts:  # A ref cannot pass between calls.
+    return jaxpr.replace(), unknowns_out
+  primals, tangents = partition_list(unknowns, jaxpr.invars)
+  def call(body: core.Jaxpr, invars: list[core.Var]) -> core.JaxprEqn:
+    return core.new_jaxpr_eqn(
+        invars, [core.Var(a) for a in body.out_avals], core.eval_jaxpr_p,
+        dict(call_jaxpr=body), core.no_effects)
+  first = call(primal, primals)
+  results, residuals = split_list(first.outvars,
+                                  [len(first.outvars) - len(res_avals)])
+  second = call(linear, [*subs_list(forwarded, primals, residuals), *tangents])
+  outvars = merge_lists(unknowns_out, results, second.outvars)
+  return jaxpr.replace(eqns=[first, second], outvars=outvars), unknowns_out

@@ -1,0 +1,99 @@
+# Copyright 2026 The JAX Authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     https://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+
+"""The ways to trade memory for recomputation within one piece of a function."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jax._src import api
+from jax._src import config
+from jax._src import core
+from jax._src import dtypes
+from jax._src import flattree as ft
+from jax._src.interpreters import ad
+from jax._src.interpreters import partial_eval as pe
+from jax._src.lax.eval_jaxpr import eval_jaxpr_jvp
+from jax._src.remat import peak
+from jax._src.remat import problem as problem_lib
+from jax._src.remat import solver
+from jax._src.remat.graph import Graph
+from jax._src.util import merge_lists, partition_list
+
+_MAX_PLANS = 12
+
+# With no other rule, it is linearized as a checkpoint is, and fills the caches
+# that the segments will read.
+_call_via_jvp_p = core.Primitive("call_via_jvp")
+_call_via_jvp_p.multiple_results = True
+ad.primitive_jvps[_call_via_jvp_p] = functools.partial(eval_jaxpr_jvp,
+                                                       core.eval_jaxpr_p)
+
+
+class Tradeoff(NamedTuple):
+  """What is known of one piece, whatever surrounds it."""
+  plans: list[tuple[int, int, float]]  # Saved bytes, working bytes and cost.
+  recomputed_bytes: int  # With nothing saved, as its tangents start.
+  forward_cost: float
+  varied: list[bool]  # Which of its results have tangents.
+
+
+def has_tangent(aval: Any) -> bool:
+  return getattr(aval.to_tangent_aval(), "dtype", None) != dtypes.float0
+
+
+def solve(jaxpr: core.Jaxpr, varied: Sequence[bool], free: Sequence[bool],
+          cost: problem_lib.CostFn | None) -> Tradeoff:
+  """``free`` marks the inputs whose gradients are not temporary memory."""
+  wanted = [has_tangent(a) for a in jaxpr.out_avals]
+  nonzeros: list[bool] = []
+  def step(args: list[Any], cts: list[Any]) -> Any:
+    fixed, primals = partition_list(varied, args)
+    def f(*primals: Any) -> Any:
+      call = _call_via_jvp_p if any(varied) else core.eval_jaxpr_p
+      outs = call.bind(*merge_lists(varied, fixed, primals), call_jaxpr=jaxpr)
+      return partition_list(wanted, outs)[1]
+    _, pullback = api.vjp(f, *primals)
+    nonzeros.extend(pullback.out_nzs)  # pyrefly: ignore[missing-attribute]
+    return pullback(cts)
+  cts = [a.to_ct_aval() for a in partition_list(wanted, jaxpr.out_avals)[1]]
+  with config.debug_key_reuse(False):
+    traced, _ = pe.trace_to_jaxpr_nocache(
+        step, ft.flatten_args(jaxpr.in_avals, cts), jaxpr.debug_info)
+
+  graph = Graph(traced)
+  unknowns = [False] * len(varied) + [True] * len(cts)
+  problem = problem_lib.build(graph, unknowns, cost)
+  tangents = graph.dependents(graph.inputs[len(varied):])
+  backward = np.array([not tangents.isdisjoint(op.outputs) for op in graph.ops],
+                      bool)
+  outside = {x for x, f in zip(graph.outputs, partition_list(varied, free)[1])
+             if f and x is not None}
+  plans = solver.frontier(problem, _MAX_PLANS)
+  profiles = [
+      peak.profile(graph,
+                   np.flatnonzero(backward | p.recomputed).tolist(), outside)
+      for p in plans
+  ]
+  return Tradeoff(
+      [(int(p.size), int(used.max(initial=0)), p.cost)
+       for p, used in zip(plans, profiles)],
+      int(profiles[0][backward.argmax()]) if backward.any() else 0,
+      problem.cost[np.isfinite(problem.cost)].sum(),
+      merge_lists(wanted, [False] * wanted.count(False), nonzeros))
