@@ -24,7 +24,7 @@ import jax
 from jax import lax
 from jax._src import test_util as jtu
 from jax._src import test_warning_util
-from jax._src.remat import chain, peak, tradeoff
+from jax._src.remat import chain, peak
 from jax._src.remat.graph import Graph
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
@@ -62,7 +62,27 @@ def with_ref(ups, x, key):
   return unrolled(ups[3:], x * scale[...], key)
 
 
+def loop_in_each_block(ups, x, key):
+  def recurrent(up, x, key):
+    step = lambda h, row: (jnp.tanh(h / 2 + row),) * 2
+    hidden = x @ up
+    return x + lax.scan(step, hidden[0], hidden)[1] @ up.T
+  return unrolled(ups, x, key, recurrent)
+
+
+def in_branch(ups, x, key):
+  return lax.cond(x[0, 0] > 0, unrolled, lambda ups, x, key: block(
+      ups[0], x, key), ups, x, key)
+
+
+def with_placement(*args):
+  return jax.jit(unrolled, out_shardings=jax.sharding.make_single_device_sharding(
+      jax.devices()[0]))(*args)
+
+
 MODELS = dict(
+    loop_in_each_block=loop_in_each_block, in_branch=in_branch,
+    with_placement=with_placement,
     unrolled=unrolled, scanned=scanned, with_ref=with_ref,
     jitted=jax.jit(lambda *args: unrolled(*args) * X),
     inner_checkpoints=functools.partial(unrolled, block=jax.checkpoint(block)),
@@ -91,7 +111,7 @@ def num_dots(f):
 
 def estimate(f, *args):
   graph = Graph(step(f).trace(*args).lojax.jaxpr)
-  return peak.profile(graph, range(len(graph.ops)), set(graph.outputs)).max()
+  return peak.profile(graph, range(len(graph.ops)), set(graph.outputs)).peak
 
 
 def all_plans(options, i=0):
@@ -133,7 +153,7 @@ class PeakBudgetTest(jtu.JaxTestCase):
     self.assertAllClose(step(within(TIGHT, model))(*arguments()),
                         step(model)(*arguments()), rtol=1e-3, atol=1e-2)
 
-  @parameterized.parameters(unrolled, jax.jit(unrolled), scanned)
+  @parameterized.parameters(unrolled, jax.jit(unrolled), scanned, with_placement)
   def test_more_memory_means_less_recomputation(self, model):
     budgets = TIGHT, TIGHT * 3 // 2, AMPLE
     dots = [num_dots(within(n, model)) for n in budgets]
@@ -141,10 +161,34 @@ class PeakBudgetTest(jtu.JaxTestCase):
     self.assertGreater(dots[0], dots[-1])
     self.assertEqual(dots[-1], num_dots(model))
 
-  def test_peak_is_below_that_of_one_block_of_recomputation(self):
-    self.assertLess(estimate(within(TIGHT, unrolled), *arguments()),
-                    1.15 * TIGHT)
-    self.assertGreater(estimate(jax.checkpoint(unrolled), *arguments()), TIGHT)
+  @parameterized.parameters(unrolled, in_branch, with_placement)
+  def test_peak_is_below_that_of_one_block_of_recomputation(self, model):
+    self.assertLess(estimate(within(TIGHT, model), *arguments()), 1.15 * TIGHT)
+    self.assertGreater(estimate(jax.checkpoint(model), *arguments()),
+                       1.15 * TIGHT)
+
+  @jtu.ignore_warning(message="No plan")
+  def test_blocks_with_loops_fit_where_a_checkpoint_on_each_does(self):
+    def by_hand(ups, x, key):
+      for up in ups:
+        x = jax.checkpoint(loop_in_each_block)([up], x, key)
+      return x
+    args = list(UP) * 3, *arguments()[1:]
+    budget = int(estimate(by_hand, *args))
+    self.assertLess(estimate(within(budget, loop_in_each_block), *args),
+                    1.15 * budget)
+
+  def test_prevent_cse(self):
+    def pinned(prevent_cse):
+      policy = jax.checkpoint_policies.memory_budget(peak_bytes=TIGHT)
+      f = jax.checkpoint(unrolled, policy=policy, prevent_cse=prevent_cse)
+      lines = step(f).lower(*arguments()).as_text().splitlines()
+      return "".join(x for x in lines if "optimization_barrier" in x)
+    self.assertIn("<8x32xf32>", pinned(True))
+    self.assertEmpty(pinned(False))
+    but_weights = pinned((False, True, True))
+    self.assertIn("<64x8xf32>", but_weights)
+    self.assertNotIn("<8x32xf32>", but_weights)
 
   def test_scan_stays_within_each_budget(self):
     def two_halves(ups, x, key):
@@ -176,30 +220,6 @@ class PeakBudgetTest(jtu.JaxTestCase):
     least = int(message.split("least estimate: ")[1].split()[0])
     self.assertEmpty(warnings(least))
     self.assertLen(warnings(least - 1), 1)
-
-  @jtu.thread_unsafe_test()
-  def test_repeated_blocks_are_solved_once(self):
-    def solves(depth):
-      with absltest.mock.patch.object(tradeoff, "solve",
-                                      wraps=tradeoff.solve) as solve:
-        step(within(AMPLE, unrolled)).trace([UP[0]] * depth, *arguments()[1:])
-      return solve.call_count
-    self.assertEqual(solves(20), solves(5))
-
-  def test_blocks_that_differ_only_in_their_derivative(self):
-    def scaled_gradient(scale):
-      f = jax.custom_jvp(lambda x: x)
-      f.defjvp(lambda p, t: (p[0], scale * t[0]))
-      g = jax.custom_vjp(lambda x: x)
-      g.defvjp(lambda x: (x, None), lambda _, ct: (ct / (1 + scale),))
-      return f, g
-    for which in 0, 1:
-      def model(ups, x, key, which=which):
-        for scale, up in zip(itertools.count(1.), ups):
-          x = x + scaled_gradient(scale)[which](jnp.tanh(x @ up)) @ up.T / 9
-        return x
-      self.assertAllClose(step(within(AMPLE, model))(*arguments()),
-                          step(model)(*arguments()), rtol=1e-3, atol=1e-2)
 
   def test_second_derivatives(self):
     ups, x, key = arguments()
@@ -236,10 +256,11 @@ class PeakBudgetTest(jtu.JaxTestCase):
     per_shard = functools.partial(jax.shard_map, in_specs=(P(), P("i")),
                                   out_specs=P("i"))
     args = list(UP), jax.device_put(X, P("i"))
-    for f in within(TIGHT // 2, model), per_shard(within(TIGHT // 2, model)):
-      self.assertAllClose(
-          step(f)(*args),
-          step(model)(*args), rtol=1e-3, atol=.1)
+    budget = functools.partial(within, TIGHT // 2)
+    for f in budget(model), per_shard(budget(model)), budget(per_shard(model)):
+      self.assertAllClose(step(f)(*args), step(model)(*args), rtol=1e-3,
+                          atol=.1)
+      self.assertLess(estimate(f, *args), 1.15 * TIGHT / 2)
 
   def test_function_without_equations_or_products(self):
     for f in lambda x: x, jnp.sin, lambda x: jnp.exp(jnp.sin(jnp.cos(x))):

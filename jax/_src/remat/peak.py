@@ -20,13 +20,14 @@ them. An elementwise result is computed inside whatever reads it, which keeps
 its *sources* alive instead. It is stored only if that makes for less memory
 traffic, and may then overwrite a source that dies with it.
 
-The two constants below come from comparing with the TPU compiler.
+The constants below come from comparing with the TPU compiler.
 """
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,10 +36,14 @@ from jax._src.remat import costs
 from jax._src.remat import jaxprs
 from jax._src.remat.graph import Graph, Node, Op
 
-# A TPU holds one working buffer up to this size in its on-chip memory.
-_ON_CHIP_BYTES = 64 * 2**20
-# Otherwise, changes of layout add about this share of that buffer.
+# A TPU's compiler keeps working buffers up to this size in on-chip memory,
+_ON_CHIP_BUFFER = 64 * 2**20
+# and this much of them.
+_ON_CHIP_TOTAL = 96 * 2**20
+# With a larger buffer, changes of layout add about this share of it.
 _OVERHEAD = 0.15
+# Counting on it for small ones would gain little, and be wrong on other devices.
+_SMALL_BUFFER = 8 * 2**20
 _ALIASES = "optimization_barrier", "remat_transfer", "device_put"
 
 
@@ -51,86 +56,131 @@ def _fuses(op: Op) -> bool:
   return costs.is_fusible(op.eqn.primitive)
 
 
-def _barriers(op: Op) -> tuple[int, ...]:
-  return tuple(id(e) for e in op.inside if e.params.get("differentiated"))
+def _barriers(op: Op) -> list[core.JaxprEqn]:
+  return [e for e in op.inside if e.params.get("differentiated")]
 
 
-def profile(graph: Graph, ops: Sequence[int], free: Collection[Node]
-            ) -> np.ndarray:
-  """The bytes in use at each of the graph's operations, if only ``ops`` run.
+class _Buffer(NamedTuple):
+  born: int
+  reusable: frozenset[int]  # The values whose memory it could take over.
 
-  Values that none of ``ops`` computes take no memory, nor do those in ``free``.
+
+class Profile(NamedTuple):
+  used: np.ndarray  # The bytes of the stored values, at each operation.
+  peak: int  # Their most, adjusted for the compiler.
+
+
+def profile(graph: Graph, ops: Sequence[int], free: Collection[Node],
+            loaded: Collection[int] = ()) -> Profile:
+  """The memory that the graph needs, if only ``ops`` run.
+
+  Memory is taken by what ``ops`` compute, apart from ``free``, and by the
+  ``loaded`` values, which are there from the start.
   """
-  readers = collections.Counter(
-      x for i in ops for x in set(graph.ops[i].inputs))
   made_in = {x: graph.ops[i] for i in ops for x in graph.ops[i].outputs}
-  stored = set(graph.outputs)
-  for op in (graph.ops[i] for i in ops):
-    walled = op.eqn is None or op.eqn.primitive.name in _ALIASES
-    stored.update(x for x in op.inputs if x in made_in and (
-        walled or _barriers(made_in[x]) != _barriers(op)))
-
+  buffers, last_read = _fuse(graph, ops, made_in)
+  buffers.update((x, _Buffer(0, frozenset())) for x in loaded)
   def size(x: int) -> int:
     value = graph.values[x]
     on_host = getattr(value.aval, "memory_space", None) == core.MemorySpace.Host
-    return 0 if x in free or on_host or x not in made_in else value.nbytes
+    return 0 if x in free or on_host or x not in buffers else value.nbytes
 
+  spans = _lifetimes(graph, buffers, last_read, size)
+  change = np.zeros(len(graph.ops) + 2, np.int64)
+  for x, span in spans.items():
+    change[span.start] += size(x)
+    change[span.stop] -= size(x)
+  used = change.cumsum()
+  busiest = int(used.argmax())
+  is_stack = lambda op: op and not op.eqn and not op.inside
+  working = [size(x) for x, span in spans.items()
+             if busiest in span and not is_stack(made_in.get(x))]
+  return Profile(used, int(used[busiest]) + _adjustment(working))
+
+
+def _adjustment(working: Sequence[int]) -> int:
+  """What the compiler adds to, or takes from, working buffers of these sizes."""
+  on_chip, *others = sorted(working, reverse=True) or [0]
+  if on_chip > _ON_CHIP_BUFFER:
+    return int(_OVERHEAD * on_chip)
+  for nbytes in others:
+    if _SMALL_BUFFER <= nbytes <= _ON_CHIP_TOTAL - on_chip:
+      on_chip += nbytes
+  return -on_chip
+
+
+def _unfusible(graph: Graph, ops: Sequence[int], made_in: Mapping[int, Op]
+               ) -> set[Node]:
+  """The results, and what passes a barrier or the edge of a loop or branch."""
+  stored = set(graph.outputs)
+  for op in (graph.ops[i] for i in ops):
+    for x in op.inputs:
+      if (source := made_in.get(x)) is None:
+        continue
+      if op.eqn is None:  # A fill of zeros is written straight to its place.
+        walled = not source.eqn or any(getattr(y.aval, "shape", None) != ()
+                                       for y in source.eqn.invars)
+      else:
+        walled = op.eqn.primitive.name in _ALIASES
+      if walled or source.inside is not op.inside and (
+          _barriers(source) != _barriers(op)):
+        stored.add(x)
+  return stored
+
+
+def _fuse(graph: Graph, ops: Sequence[int], made_in: Mapping[int, Op]
+          ) -> tuple[dict[int, _Buffer], dict[int, int]]:
+  """The values that are stored, and the operation that last reads each."""
+  readers = collections.Counter(
+      x for i in ops for x in set(graph.ops[i].inputs))
+  stored = _unfusible(graph, ops, made_in)
   sources: dict[int, frozenset[int]] = {}
-  born: dict[int, int] = {}
+  buffers: dict[int, _Buffer] = {}
   last_read: dict[int, int] = {}
-  overwrites: dict[int, frozenset[int]] = {}
   loop_of = {i: loop for loop in reversed(graph.loops) for i in loop}
   def of(x: int) -> frozenset[int]:
     return sources.get(x, frozenset([x]))
 
   for i in ops:
     op = graph.ops[i]
+    name = op.eqn.primitive.name if op.eqn else None
     read = frozenset().union(*map(of, op.inputs))
     fuses = _fuses(op)
     traffic = sum(graph.values[x].nbytes for x in read)
     for position, x in enumerate(op.outputs):
       nbytes = graph.values[x].nbytes
-      if op.eqn and op.eqn.primitive.name == "optimization_barrier" and (
-          len(op.inputs) == len(op.outputs)):
+      if name == "optimization_barrier" and len(op.inputs) == len(op.outputs):
         sources[x] = of(op.inputs[position])
       elif fuses and x not in stored and (
           traffic * (readers[x] - 1) <= nbytes * (readers[x] + 1)):
         sources[x] = read
       else:
-        is_stack = op.eqn is None and i in loop_of and (
-            len(graph.values[x].loops) < len(graph.values[op.inputs[0]].loops)
-            if op.inputs else False)
-        born[x] = loop_of[i].start if is_stack else i
-        if fuses or op.eqn is None or op.eqn.primitive.name in (
-            "dynamic_update_slice", "scatter"):
-          overwrites[x] = read
-        for source in read:
-          last_read[source] = max(last_read.get(source, 0), i)
+        is_stack = op.eqn is None and i in loop_of and op.inputs and (
+            len(graph.values[x].loops) < len(graph.values[op.inputs[0]].loops))
+        in_place = fuses or name in (None, "dynamic_update_slice", "scatter")
+        buffers[x] = _Buffer(loop_of[i].start if is_stack else i,
+                             read if in_place else frozenset())
+        last_read.update(dict.fromkeys(read, i))
   for x in graph.outputs:
-    last_read.update(
-        dict.fromkeys(of(x) if x is not None else (), len(graph.ops)))
+    if x is not None:
+      last_read.update(dict.fromkeys(of(x), len(graph.ops)))
+  return buffers, last_read
 
-  change = np.zeros(len(graph.ops) + 2, np.int64)
-  taken: set[int] = set()
-  spans = []
-  for x, start in born.items():
+
+def _lifetimes(graph: Graph, buffers: Mapping[int, _Buffer],
+               last_read: Mapping[int, int], size: Callable[[int], int]
+               ) -> dict[int, range]:
+  """The operations during which each stored value has memory of its own."""
+  spans, taken = {}, set()
+  for x, (start, reusable) in buffers.items():
     end = last_read.get(x, start)
     # What a loop reads from outside it lasts for all of the loop.
     end = max([end, *(loop.stop - 1 for loop in graph.loops
                       if end in loop and start not in loop)])
-    for source in sorted(overwrites.get(x, ())):
-      if (last_read[source] == start and source not in taken
-          and size(source) >= size(x)):
+    for source in sorted(reusable - taken):
+      if last_read[source] == start and size(source) >= size(x):
         taken.add(source)
         start += 1
         break
-    change[start] += size(x)
-    change[end + 1] -= size(x)
-    if made_in[x].eqn:  # Not a loop's stack or carry.
-      spans.append((size(x), range(start, end + 1)))
-  used = change.cumsum()
-  busiest = int(used.argmax())
-  largest = max((n for n, span in spans if busiest in span), default=0)
-  if largest <= _ON_CHIP_BYTES:
-    return np.maximum(used[:-2] - largest, 0)
-  return used[:-2] + int(_OVERHEAD * largest)
+    spans[x] = range(start, end + 1)
+  return spans

@@ -22,7 +22,8 @@ budgets, and ``chain.py`` picks among those.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -31,32 +32,37 @@ import warnings
 
 import numpy as np
 
+from jax._src import config
 from jax._src import core
 from jax._src import flattree as ft
+from jax._src import shard_map
 from jax._src.ad_checkpoint import remat_p
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lax.control_flow.binomial import Schedule
 from jax._src.lax.control_flow.checkpointed_scan import checkpointed_scan_p
+from jax._src.mesh import use_abstract_mesh
 from jax._src.remat import budget
 from jax._src.remat import chain
-from jax._src.remat import segments
-from jax._src.remat import sharing
+from jax._src.remat import jaxprs
+from jax._src.remat import links
 from jax._src.remat import tradeoff
 from jax._src.remat.segment_budget import SegmentBudget
 from jax._src.remat.segments import mask, nbytes
 from jax._src.util import partition_list, weakref_lru_cache
 
-_PLANS_PER_LOOP = 48
+_PLANS_PER_NEST = 48
+
+Barriers = bool | tuple[bool, ...]  # As `prevent_cse`, for a jaxpr's inputs.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class PeakBudget(budget.Budget):
   peak_bytes: int
 
-  def segmented(self, jaxpr: core.Jaxpr,
-                nonzeros: Sequence[bool]) -> core.Jaxpr:
+  def segmented(self, jaxpr: core.Jaxpr, nonzeros: Sequence[bool],
+                barriers: Barriers) -> core.Jaxpr:
     """``jaxpr`` as a sequence of checkpoints that is estimated to fit."""
-    planned, estimate = _plan(jaxpr, tuple(nonzeros), self)
+    planned, estimate = _plan(jaxpr, tuple(nonzeros), barriers, self)
     if estimate > self.peak_bytes:
       warnings.warn(
           f"No plan for {jaxpr.debug_info.func_src_info} is estimated to fit "
@@ -68,211 +74,193 @@ class PeakBudget(budget.Budget):
     return self._describe("peak_bytes", self.peak_bytes)
 
 
-@dataclasses.dataclass
-class _LoopBody:
-  chain: _Chain
-  plans: list[chain.Plan]
-  built: dict[int, core.Jaxpr] = dataclasses.field(default_factory=dict)
+@weakref_lru_cache
+def _plan(jaxpr: core.Jaxpr, nonzeros: tuple[bool, ...], barriers: Barriers,
+          policy: PeakBudget) -> tuple[core.Jaxpr, float]:
+  planner = _Planner(policy.peak_bytes, links.Solved(policy.cost), {})
+  whole = _Chain(planner, jaxpr, nonzeros, [True] * len(nonzeros), barriers)
+  plan = chain.plans(whole.options, policy.peak_bytes, limit=2)[-1]
+  return whole.build(plan.options), plan.peak
 
 
-class _Loop(NamedTuple):
-  body: _LoopBody
+class _Planner(NamedTuple):
+  peak_bytes: int
+  solved: links.Solved
+  nests: dict[Hashable, _Nest]
+
+
+class _Inside(NamedTuple):
+  """The detail of an option for a nest. That of a segment is bytes to save."""
+  nest: _Nest
   plan: int
   checkpoints: int | None = None
 
 
-class _Link(NamedTuple):
-  eqns: list[core.JaxprEqn]
-  handed_on: list[core.Var]  # What later links read, apart from results.
-  tradeoff: tradeoff.Tradeoff | None  # None for a loop.
-
-
-@dataclasses.dataclass
-class _Planner:
-  """What the pieces of one function share."""
-  policy: PeakBudget
-  sharing: sharing.Sharing = dataclasses.field(default_factory=sharing.Sharing)
-  tradeoffs: dict[Hashable, tradeoff.Tradeoff] = dataclasses.field(
-      default_factory=dict)
-  loops: dict[Hashable, _LoopBody] = dataclasses.field(default_factory=dict)
-
-
 class _Chain:
-  """A jaxpr as a chain of links, with the options that start at each."""
+  """The options that start at each link of a jaxpr."""
 
   def __init__(self, planner: _Planner, jaxpr: core.Jaxpr,
-               varied: Sequence[bool], free: Sequence[bool]) -> None:
-    self.planner = planner
-    self.jaxpr = jaxpr = segments.inline_wrappers(jaxpr)
-    self.cuts = segments.Cuts(jaxpr)
-    self.varied = {v for v, nz in zip(jaxpr.invars, varied) if nz}
-    self.free = {v for v, f in zip(jaxpr.invars, free) if f}
-    self.results = {v for v in jaxpr.outvars if isinstance(v, core.Var)}
-    self.forward_cost = 0.
-    slices, pieces = [], []
-    for start, stop in itertools.pairwise(self.cuts.positions):
-      rest, own = _split_off_slices(jaxpr.eqns[start:stop])
-      slices.append(own)
-      pieces.append(self.cuts.piece(rest, stop))
-    calls = planner.sharing.calls(pieces, jaxpr)
-    # So that the first layer, whose input is free, is solved with the others.
-    self.free_operands: dict[Hashable, Any] = {}
-    for own, call in zip(slices, calls):
-      self.free.update([e.outvars[0] for e in own if e.invars[0] in self.free])
-      self.free_operands[call.shape] = np.logical_and(
-          self.free_operands.get(call.shape, True),
-          mask(call.invars, self.free))
-    self.links = list(map(self._link, slices, pieces, calls,
-                          self.cuts.positions[1:]))
-    self.options = [self._options(i) for i in range(len(self.links))]
+               varied: Sequence[bool], free: Sequence[bool], barriers: Barriers
+               ) -> None:
+    self._planner, self._barriers = planner, barriers
+    self._links = links.Links(planner.solved, jaxpr, varied, free)
+    self.forward_cost = sum(link.tradeoff.forward_cost
+                            for link in self._links.all if link.tradeoff)
+    self.options = [[*self._nest_options(i), *self._segment_options(i)]
+                    for i in range(len(self._links.all))]
 
-  def _link(self, slices: list[core.JaxprEqn], piece: segments.Piece,
-            call: sharing.Call, stop: int) -> _Link:
-    self.varied.update(
-        [e.outvars[0] for e in slices if e.invars[0] in self.varied])
-    handed_on = [
-        v for v in (*(e.outvars[0] for e in slices), *piece.outvars)
-        if self.cuts.last_use.get(v, -1) >= stop and v not in self.results]
-    varied = mask(call.invars, self.varied)
-    free = tuple(self.free_operands[call.shape].tolist())
-    if not slices and [e.primitive.name for e in piece.eqns] == ["scan"]:
-      self.varied.update(v for v in piece.outvars
-                         if any(varied) and tradeoff.has_tangent(v.aval))
-      return _Link(list(piece.eqns), handed_on, None)
-    known = self.planner.tradeoffs
-    if (found := known.get(key := (call.shape, varied, free))) is None:
-      found = known[key] = tradeoff.solve(call.body, varied, free,
-                                          self.planner.policy.cost)
-    self.varied.update(itertools.compress(call.outvars, found.varied))
-    self.forward_cost += found.forward_cost
-    return _Link([*slices, call.eqn(core.eval_jaxpr_p, call_jaxpr=call.body)],
-                 handed_on, found)
+  def _barriers_for(self, operands: Sequence[core.Atom]) -> Barriers:
+    if isinstance(self._barriers, bool):
+      return self._barriers
+    bare, _ = partition_list(self._barriers, self._links.jaxpr.invars)
+    return tuple(not b for b in mask(operands, set(bare)))
 
-  def _masks(self, atoms: Sequence[core.Atom]) -> list[tuple[bool, ...]]:
-    return [mask(atoms, self.varied), mask(atoms, self.free)]
+  def _option(self, first: int, last: int, saved: float, peak: float,
+              cost: float, detail: Any) -> chain.Option:
+    run = range(first, last + 1)
+    return chain.Option(len(run), saved + self._links.handed_on(run), peak, cost,
+                        detail)
 
-  def _handed_on(self, links: range) -> int:
-    """The bytes that these links leave for later ones to read."""
-    stop = self.cuts.positions[links.stop]
-    return nbytes([v for link in links for v in self.links[link].handed_on
-                   if self.cuts.last_use[v] >= stop])
-
-  def _cotangents(self, link: int) -> int:
-    return int(self.cuts.live[self.cuts.positions[link + 1]])
-
-  def _option(self, links: range, saved: float, working: float, cost: float,
-              detail: Any) -> chain.Option:
-    return chain.Option(len(links), saved + self._handed_on(links),
-                        saved + working, cost, detail)
-
-  def _options(self, link: int) -> list[chain.Option]:
-    if (found := self.links[link].tradeoff) is None:
-      return self._loop_options(link)
-    options = [self._option(range(link, link + 1), saved,
-                            working + self._cotangents(link), cost, saved)
-               for saved, working, cost in found.plans]
+  def _segment_options(self, first: int) -> Iterator[chain.Option]:
+    every, cotangents = self._links.all, self._links.cotangents
+    if (found := every[first].tradeoff) is None:
+      return
+    for saved, peak, cost in found.plans:
+      yield self._option(first, first, saved, peak + cotangents(first), cost,
+                         saved)
     # Several links recomputed as one keep nothing between them.
     held = working = cost = 0.
-    longest = 2 * math.isqrt(len(self.links)) + 2
-    for last in range(link, min(link + longest, len(self.links))):
-      span, found = last - link + 1, self.links[last].tradeoff
+    longest = 2 * math.isqrt(len(every)) + 2
+    for last in range(first, min(first + longest, len(every))):
+      span, found = last - first + 1, every[last].tradeoff
       if found is None or found.plans[0][0]:
         break
       _, own, own_cost = found.plans[0]
-      working = max(working, held + own + self._cotangents(last))
-      if span > 1 and (span < 5 or span % (1 << span.bit_length() - 2) == 0):
-        options.append(self._option(range(link, last + 1), 0, working,
-                                    cost + own_cost, 0))
-      held += found.recomputed_bytes + self._handed_on(range(last, last + 1))
+      working = max(working, held + own + cotangents(last))
+      if span > 1 and (span < 7 or span % (1 << span.bit_length() - 2) == 0):
+        yield self._option(first, last, 0, working, cost + own_cost, 0)
+      held += found.recomputed_bytes
+      held += self._links.handed_on(range(last, last + 1))
       cost += found.forward_cost
-    return options
 
-  def _loop_options(self, link: int) -> list[chain.Option]:
-    eqn, = self.links[link].eqns
-    jaxpr, length = eqn.params["jaxpr"], eqn.params["length"]
-    in_carry = [
-        group == 1
-        for group, members in enumerate(eqn.params["ft_in"].unpack())
-        for _ in range(len(members))
-    ]
-    varied, _ = self._masks(eqn.invars)
-    varied = [nz or (c and any(varied) and tradeoff.has_tangent(a))
-              for nz, c, a in zip(varied, in_carry, jaxpr.in_avals)]
-    key = self.planner.sharing.operation(eqn), *varied
-    if (body := self.planner.loops.get(key)) is None:
-      inner = _Chain(self.planner, jaxpr, varied, [not c for c in in_carry])
-      body = self.planner.loops[key] = _LoopBody(inner, chain.plans(
-          inner.options, self.planner.policy.peak_bytes, _PLANS_PER_LOOP,
-          trips=max(length, 1)))
-    self.forward_cost += length * body.chain.forward_cost
-    carry = nbytes(partition_list(in_carry, jaxpr.invars)[1])
+  def _nest_options(self, link: int) -> Iterator[chain.Option]:
+    if (eqn := self._links.all[link].nest) is None:
+      return
+    operands, nests = jaxprs.operands(eqn), self._planner.nests
+    varied = mask(operands, self._links.varied)
+    barriers = self._barriers_for(operands)
+    key = self._planner.solved.sharing.operation(eqn), varied, barriers
+    if (nest := nests.get(key)) is None:
+      nest = nests[key] = _Nest(self._planner, eqn, varied, barriers)
+    if self._links.all[link].tradeoff is None:
+      self.forward_cost += nest.trips * nest.forward_cost
     # The gradients of operands that are not the function's own arguments.
-    outside = self._cotangents(link) + nbytes([
-        x for x, nz, free in zip(eqn.invars, *self._masks(eqn.invars))
-        if nz and not free])
-    links = range(link, link + 1)
-    options = [self._option(links, length * (carry + plan.kept),
-                            max(plan.peak - plan.kept, 0) + outside,
-                            length * plan.cost, _Loop(body, i))
-               for i, plan in enumerate(body.plans)]
-    if length > 4 and not jaxpr.effects:
-      lean = body.plans[0]
-      counts = np.geomspace(math.log2(length), length // 2, 16).astype(int)
-      for n in np.unique(counts).tolist():
-        runs = length + Schedule(length, n).num_actions
-        options.append(
-            self._option(links, 0, (n + 3) * carry + lean.peak + outside,
-                         length * lean.cost + runs * body.chain.forward_cost,
-                         _Loop(body, 0, n)))
-    return options
+    outside = self._links.cotangents(link) + nbytes([
+        x for x, nz in zip(operands, varied)
+        if nz and x not in self._links.free])
+    for saved, peak, cost, inside in nest.choices:
+      yield self._option(link, link, saved, peak + outside, cost, inside)
 
-  def build(self, plan: chain.Plan) -> core.Jaxpr:
-    ends = [0, *itertools.accumulate(option.span for option in plan.options)]
-    pieces = [
-        self.cuts.piece([e for link in self.links[i:j] for e in link.eqns],
-                        self.cuts.positions[j])
-        for i, j in itertools.pairwise(ends)]
-    calls = self.planner.sharing.calls(pieces, self.jaxpr, keep_scopes=True)
+  def build(self, options: Sequence[chain.Option]) -> core.Jaxpr:
+    ends = itertools.accumulate(option.span for option in options)
+    runs = [range(end - o.span, end) for o, end in zip(options, ends)]
     eqns = []
-    for option, piece, call in zip(plan.options, pieces, calls):
-      if isinstance(option.detail, _Loop):
-        eqns.append(_planned_loop(piece.eqns[0], option.detail))
-        continue
-      eqns.append(call.eqn(
-          remat_p, jaxpr=call.body, prevent_cse=True, differentiated=False,
-          policy=SegmentBudget(self.planner.policy.cost, option.detail, window=0)))
-    return self.jaxpr.replace(eqns=eqns)
+    for option, run, call in zip(options, runs, self._links.joined(runs)):
+      if isinstance(option.detail, _Inside):
+        nest, plan, checkpoints = option.detail
+        eqns.append(nest.planned(self._links.all[run[0]].nest, plan,
+                                 checkpoints))
+      else:
+        policy = SegmentBudget(self._planner.solved.cost, option.detail,
+                               window=0)
+        eqns.append(call.eqn(
+            remat_p, jaxpr=call.body, policy=policy, differentiated=False,
+            prevent_cse=self._barriers_for(call.invars)))
+    return self._links.jaxpr.replace(eqns=eqns)
 
 
-def _split_off_slices(eqns: list[core.JaxprEqn]
-                      ) -> tuple[list[core.JaxprEqn], list[core.JaxprEqn]]:
-  """Layers that take different rows of an array are alike after that."""
-  made = {v for eqn in eqns for v in eqn.outvars}
-  of_input = [eqn.primitive.name == "slice"
-              and isinstance(x := eqn.invars[0], core.Var) and x not in made
-              for eqn in eqns]
-  return (eqns, []) if all(of_input) else partition_list(of_input, eqns)
+class _Nest:
+  """Plans for the inside of a ``scan``, ``cond``, ``shard_map`` or ``jit``.
+
+  Branches are planned as one chain, since a ``cond`` keeps room for what each
+  of them saves.
+  """
+
+  def __init__(self, planner: _Planner, eqn: core.JaxprEqn,
+               varied: Sequence[bool], barriers: Barriers) -> None:
+    bodies = jaxprs.bodies(eqn)
+    self.trips = eqn.params.get("length", 1)
+    in_carry = [False] * len(varied)
+    if eqn.primitive.name == "scan":
+      groups = enumerate(eqn.params["ft_in"].unpack())
+      in_carry = [i == 1 for i, group in groups for _ in range(len(group))]
+    varied = [nz or (c and any(varied) and tradeoff.has_tangent(a))
+              for nz, c, a in zip(varied, in_carry, bodies[0].in_avals)]
+    free = [not c for c in in_carry]
+    with _context_inside(eqn):
+      self._chains = [_Chain(planner, body, varied, free, barriers)
+                      for body in bodies]
+    self._plans = chain.plans(
+        [row for inner in self._chains for row in inner.options],
+        planner.peak_bytes, _PLANS_PER_NEST, trips=max(self.trips, 1))
+    self._built: dict[int, list[core.Jaxpr]] = {}
+    self.forward_cost = sum(inner.forward_cost for inner in self._chains)
+
+    carry = nbytes(partition_list(in_carry, bodies[0].invars)[1])
+    # Saved bytes, peak with those, cost and detail.
+    self.choices: list[tuple[float, float, float, _Inside]] = []
+    for i, plan in enumerate(self._plans):
+      saved, peak = self.trips * (carry + plan.kept), plan.peak
+      if eqn.primitive.name == "scan":  # Each segment copies out its rows.
+        peak = saved + max((o.peak for o in plan.options), default=0)
+      self.choices.append(
+          (saved, peak, self.trips * plan.cost, _Inside(self, i)))
+    if self.trips > 4 and not bodies[0].effects:
+      lean = self._plans[0]
+      counts = np.geomspace(math.log2(self.trips), self.trips // 2, 16)
+      for n in np.unique(counts.astype(int)).tolist():
+        runs = self.trips + Schedule(self.trips, n).num_actions
+        self.choices.append((0, (n + 3) * carry + lean.peak,
+                             self.trips * lean.cost + runs * self.forward_cost,
+                             _Inside(self, 0, n)))
+
+  def planned(self, eqn: Any, plan: int, checkpoints: int | None
+              ) -> core.JaxprEqn:
+    if plan not in self._built:
+      with _context_inside(eqn):
+        self._built[plan] = list(self._build(self._plans[plan]))
+    eqn = jaxprs.with_bodies(eqn, self._built[plan])
+    if checkpoints is None:
+      return eqn
+    return eqn.replace(primitive=checkpointed_scan_p,
+                       params=dict(eqn.params, checkpoints=checkpoints))
+
+  def _build(self, plan: chain.Plan) -> Iterator[core.Jaxpr]:
+    options = iter(plan.options)
+    for inner in self._chains:
+      own: list[chain.Option] = []
+      remaining = len(inner.options)
+      while remaining:
+        own.append(next(options))
+        remaining -= own[-1].span
+      yield _without_consts(inner.build(own))
 
 
-def _planned_loop(eqn: core.JaxprEqn, loop: _Loop) -> core.JaxprEqn:
-  built = loop.body.built
-  if loop.plan not in built:
-    body = built[loop.plan] = loop.body.chain.build(loop.body.plans[loop.plan])
-    if body.consts:  # Inlining brought them out, and a loop's body has none.
-      built[loop.plan], _ = pe.trace_to_jaxpr_nocache(
-          lambda *args: core.eval_jaxpr_p.bind(*args, call_jaxpr=body),
-          ft.flatten_args(*body.in_avals), body.debug_info)
-  eqn = eqn.replace(params=dict(eqn.params, jaxpr=built[loop.plan]))
-  if loop.checkpoints is None:
-    return eqn
-  return eqn.replace(primitive=checkpointed_scan_p,
-                     params=dict(eqn.params, checkpoints=loop.checkpoints))
+def _without_consts(jaxpr: core.Jaxpr) -> core.Jaxpr:
+  """Inlining brings constants out, and a nest's body can have none."""
+  if not jaxpr.consts:
+    return jaxpr
+  return pe.trace_to_jaxpr_nocache(
+      lambda *args: core.eval_jaxpr_p.bind(*args, call_jaxpr=jaxpr),
+      ft.flatten_args(*jaxpr.in_avals), jaxpr.debug_info)[0]
 
 
-@weakref_lru_cache
-def _plan(jaxpr: core.Jaxpr, nonzeros: tuple[bool, ...], policy: PeakBudget
-          ) -> tuple[core.Jaxpr, float]:
-  whole = _Chain(_Planner(policy), jaxpr, nonzeros,
-                 [True] * len(nonzeros))
-  plan = chain.plans(whole.options, policy.peak_bytes, limit=2)[-1]
-  return whole.build(plan), plan.peak
+@contextlib.contextmanager
+def _context_inside(eqn: core.JaxprEqn) -> Iterator[None]:
+  with eqn.ctx.manager, contextlib.ExitStack() as stack:
+    if eqn.primitive is shard_map.shard_map_p:
+      axes = eqn.params["mesh"], eqn.params["newly_manual_axes"]
+      stack.enter_context(shard_map._extend_axis_env(*axes))
+      stack.enter_context(use_abstract_mesh(shard_map._as_manual_mesh(*axes)))
+      stack.enter_context(config._check_vma(eqn.params["check_vma"]))
+    yield

@@ -79,10 +79,10 @@ def memory_report(f: Callable, /, *args: Any, **kwargs: Any) -> MemoryReport:
     step = pe.lower_jaxpr2(step) if step.is_high else step
     step, _ = pe.dce_jaxpr(step, True, instantiate=True)
   graph = Graph(step)
-  used = peak.profile(graph, range(len(graph.ops)), set(graph.outputs))
+  profile = peak.profile(graph, range(len(graph.ops)), set(graph.outputs))
   return MemoryReport(
       residuals=residuals, segments=tuple(_segments(step, 1, ())),
-      peak_bytes=int(used.max(initial=0)),
+      peak_bytes=profile.peak,
       unused_names=_unused_names(jaxpr, {r.name for r in residuals}))
 
 

@@ -38,6 +38,7 @@ from jax._src.util import weakref_lru_cache
 # A cut may hold this much more than the narrowest among its neighbors.
 _TOLERANCE = 1.5
 _NEIGHBORS = 8
+_FEW_PRODUCTS = 3  # As in an attention or a gated MLP, which is one piece.
 
 
 @weakref_lru_cache
@@ -59,16 +60,28 @@ def mask(atoms: Sequence[core.Atom], group: set[core.Var]) -> tuple[bool, ...]:
   return tuple(isinstance(x, core.Var) and x in group for x in atoms)
 
 
+@weakref_lru_cache
+def _has_loop(jaxpr: core.Jaxpr) -> bool:
+  return any(e.primitive.name == "scan" for e in jaxprs.all_eqns(jaxpr))
+
+
 def _is_wrapper(eqn: core.JaxprEqn) -> bool:
   """Whether ``eqn`` only calls a function that is worth cutting."""
   params = eqn.params
   if eqn.primitive.name not in ("jit", "eval_jaxpr", "remat2"):
     return False
   body, = jaxprs.bodies(eqn)
-  return (not jaxprs.has_placement(eqn) and not params.get("differentiated")
-          and not policies.may_offload(params.get("policy"))
-          and (_products_in(eqn) > 1 or len(body.eqns) > 100 or any(
-              e.primitive.name == "scan" for e in jaxprs.all_eqns(body))))
+  return ((_products_in(eqn) > 1 or len(body.eqns) > 100 or _has_loop(body))
+          and not jaxprs.has_placement(eqn) and not params.get("differentiated")
+          and not policies.may_offload(params.get("policy")))
+
+
+def is_nest(eqn: core.JaxprEqn) -> bool:
+  """Whether ``eqn`` cannot be inlined, and is worth planning inside."""
+  name = eqn.primitive.name
+  return name == "scan" or name in ("cond", "shard_map", "jit") and (
+      _products_in(eqn) > _FEW_PRODUCTS
+      or any(map(_has_loop, jaxprs.bodies(eqn))))
 
 
 def inline_wrappers(jaxpr: core.Jaxpr) -> core.Jaxpr:
@@ -172,7 +185,7 @@ class Cuts:
   def _narrow(self, width: np.ndarray) -> list[int]:
     eqns = self.jaxpr.eqns
     heavy = [i for i, eqn in enumerate(eqns) if _products_in(eqn)]
-    loops = [i for i, eqn in enumerate(eqns) if eqn.primitive.name == "scan"]
+    nests = [i for i, eqn in enumerate(eqns) if is_nest(eqn)]
     if len(heavy) < 2:
       heavy = [i for i, eqn in enumerate(eqns)
                if costs.default_cost(eqn) > nbytes(eqn.outvars)]
@@ -187,7 +200,7 @@ class Cuts:
       whole = all(len(side) == _NEIGHBORS for side in sides)
       return widths[i] <= _TOLERANCE * (max(least) if whole else min(least))
     return [*(p for i, p in enumerate(gaps) if is_narrow(i)),
-            *loops, *(i + 1 for i in loops)]
+            *nests, *(i + 1 for i in nests)]
 
   def piece(self, eqns: Sequence[core.JaxprEqn], stop: int) -> Piece:
     """``eqns``, which stand for some of the equations before ``stop``."""

@@ -39,6 +39,7 @@ import numpy as np
 WINDOW = 300
 _MAX_PRICES = 32
 _MAX_BRANCHES = 2000
+_WIDE_GAP = 0.1  # As a share of the whole range of size times that of cost.
 _UNCUTTABLE = 2**30  # SciPy's capacities are 32-bit.
 
 
@@ -156,14 +157,19 @@ def _between(problem: Problem, lean: Plan, rich: Plan) -> Plan | None:
 
 
 def frontier(problem: Problem, limit: int) -> list[Plan]:
-  """Up to ``limit`` plans that are each best at some price, smallest first."""
+  """Up to ``limit`` good plans of different sizes, the smallest first."""
   plans = [smallest(problem), _cheapest(problem)]
   area = lambda gap: (gap[1].size - gap[0].size) * (gap[0].cost - gap[1].cost)
   gaps = [(plans[0], plans[1])]
+  wide = area(gaps[0]) * _WIDE_GAP
   while gaps and len(plans) < limit:
     gaps.sort(key=area)
-    lean, rich = gaps.pop()
-    if plan := _between(problem, lean, rich):
+    lean, rich = gap = gaps.pop()
+    plan = _between(problem, lean, rich)
+    if plan is None and area(gap) > wide:
+      # Equal steps have one price, which takes all of them or none.
+      plan, _ = _splice(problem, lean, rich, (lean.size + rich.size) / 2)
+    if plan and lean.size < plan.size < rich.size:
       plans.append(plan)
       gaps += [(lean, plan), (plan, rich)]
   return sorted(plans, key=lambda plan: (plan.size, plan.cost))

@@ -48,7 +48,7 @@ ad.primitive_jvps[_call_via_jvp_p] = functools.partial(eval_jaxpr_jvp,
 
 class Tradeoff(NamedTuple):
   """What is known of one piece, whatever surrounds it."""
-  plans: list[tuple[int, int, float]]  # Saved bytes, working bytes and cost.
+  plans: list[tuple[int, int, float]]  # Saved bytes, peak with those, cost.
   recomputed_bytes: int  # With nothing saved, as its tangents start.
   forward_cost: float
   varied: list[bool]  # Which of its results have tangents.
@@ -87,13 +87,11 @@ def solve(jaxpr: core.Jaxpr, varied: Sequence[bool], free: Sequence[bool],
              if f and x is not None}
   plans = solver.frontier(problem, _MAX_PLANS)
   profiles = [
-      peak.profile(graph,
-                   np.flatnonzero(backward | p.recomputed).tolist(), outside)
-      for p in plans
-  ]
+      peak.profile(graph, np.flatnonzero(backward | p.recomputed).tolist(),
+                   outside, np.flatnonzero(p.saved).tolist()) for p in plans]
   return Tradeoff(
-      [(int(p.size), int(used.max(initial=0)), p.cost)
-       for p, used in zip(plans, profiles)],
-      int(profiles[0][backward.argmax()]) if backward.any() else 0,
+      [(int(p.size), profile.peak, p.cost)
+       for p, profile in zip(plans, profiles)],
+      int(profiles[0].used[backward.argmax()]) if backward.any() else 0,
       problem.cost[np.isfinite(problem.cost)].sum(),
       merge_lists(wanted, [False] * wanted.count(False), nonzeros))
