@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-import functools
 import sys
 from typing import Any
 
 import jax
 from jax.ad_checkpoint import memory_report
-import jax.numpy as jnp
 
+from architectures import ATTENTION, stack
 import measure
 from measure import MIB
-import workloads
 
-ATTENTION: dict[str, Any] = dict(width=512, heads=8, dtype=jnp.bfloat16)
 SIZES: list[tuple[str, dict[str, Any]]] = [
     ("gpt", dict(batch=8, seq=512, **ATTENTION)),
     ("gpt", dict(batch=16, seq=1024, **ATTENTION)),
@@ -31,10 +27,8 @@ def main() -> None:
   on_tpu = [True] * ("tpu" in sys.argv) + [False]
   print("| Workload | Input | Estimate |", "TPU |" * on_tpu[0], "CPU |")
   for name, sizes in SIZES:
-    block, params, x, key = workloads.abstract(workloads.WORKLOADS[name],
-                                               **sizes)
-    f: Callable = functools.partial(workloads.unrolled, jax.checkpoint(block))
-    args = [params] * 2, x, key
+    build, args = stack(name, 2, **sizes)
+    f, x = build(jax.checkpoint), args[1]
     peaks = [memory_report(f, *args).peak_bytes, *(
         measure.compiled_memory(measure.training_step(f), *args, tpu=tpu)
         .temp_size_in_bytes for tpu in on_tpu)]

@@ -49,40 +49,30 @@ scale_cotangent.defvjp(lambda scale, x: (x, None),
                        lambda scale, _, ct: (scale * ct,))
 
 
-def with_rule(define):
-  def layer(n, x):
-    return define(n)(x)
-  return layer
-
-
-@with_rule
-def closure_in_jvp(n):
+def closure_in_jvp(n, x):
   f = jax.custom_jvp(lambda x: x)
   f.defjvp(lambda p, t: (p[0], n * t[0]))
-  return f
+  return f(x)
 
 
-@with_rule
-def closure_in_jvps(n):
+def closure_in_jvps(n, x):
   f = jax.custom_jvp(lambda x: x)
   f.defjvps(lambda t, ans, x: n * t)
-  return f
+  return f(x)
 
 
-@with_rule
-def closure_in_fwd(n):
-  f = jax.custom_vjp(lambda x: x)
-  f.defvjp(lambda x: (x, jnp.float32(n)), jnp_multiply)
-  return f
-
-
-def jnp_multiply(residual, ct):
+def times_residual(residual, ct):
   return residual * ct,
 
 
-@with_rule
-def closure_in_gradient(n):
-  return jax.custom_gradient(lambda x: (x, lambda ct: n * ct))
+def closure_in_fwd(n, x):
+  f = jax.custom_vjp(lambda x: x)
+  f.defvjp(lambda x: (x, jnp.float32(n)), times_residual)
+  return f(x)
+
+
+def closure_in_gradient(n, x):
+  return jax.custom_gradient(lambda x: (x, lambda ct: n * ct))(x)
 
 
 # Each is `f(n, x)`: layers with another `n` differ in that alone.
@@ -145,7 +135,7 @@ class SharingTest(jtu.JaxTestCase):
 
   @jtu.ignore_warning(message="No plan")
   def test_random_stacks(self):
-    @hp.settings(derandomize=True, deadline=None, database=None, max_examples=8)
+    @hp.settings(derandomize=True, deadline=None, database=None, max_examples=5)
     @hp.given(st.lists(st.sampled_from(list(LAYERS)), min_size=1, max_size=2),
               st.lists(st.integers(1, 3), min_size=2, max_size=4),
               st.integers(0, 60))

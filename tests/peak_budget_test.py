@@ -24,6 +24,7 @@ import jax
 from jax import lax
 from jax._src import test_util as jtu
 from jax._src import test_warning_util
+from jax._src.ad_checkpoint import saved_residuals
 from jax._src.remat import chain, peak
 from jax._src.remat.graph import Graph
 import jax.numpy as jnp
@@ -111,7 +112,8 @@ def num_dots(f):
 
 def estimate(f, *args):
   graph = Graph(step(f).trace(*args).lojax.jaxpr)
-  return peak.profile(graph, range(len(graph.ops)), set(graph.outputs)).peak
+  return peak.profile(graph, range(len(graph.ops)),
+                      set(graph.outputs)).busiest.estimate
 
 
 def all_plans(options, i=0):
@@ -220,6 +222,49 @@ class PeakBudgetTest(jtu.JaxTestCase):
     least = int(message.split("least estimate: ")[1].split()[0])
     self.assertEmpty(warnings(least))
     self.assertLen(warnings(least - 1), 1)
+
+  def test_forward_mode_through_what_has_no_reverse_mode(self):
+    def model(ups, x):
+      for up in ups:
+        _, hidden = lax.while_loop(lambda c: c[0] < 2,
+                                   lambda c: (c[0] + 1, jnp.sin(c[1])),
+                                   (0, x @ up))
+        x = x + hidden @ up.T
+      return x
+    args = list(UP[:3]), X
+    self.assertAllClose(jax.jvp(within(AMPLE, model), args, args),
+                        jax.jvp(model, args, args), rtol=1e-3, atol=1e-3)
+    with self.assertRaisesRegex(ValueError, "Reverse-mode differentiation"):
+      step(within(AMPLE, model))(*args)
+
+  def test_symbolic_shapes_are_refused(self):
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 8"), X.dtype)
+    with self.assertRaisesRegex(ValueError, "only for static shapes"):
+      step(within(AMPLE, lambda x: jnp.sin(jnp.cos(x)))).trace(x)
+
+  def test_saved_residuals_name_their_operations(self):
+    residuals = saved_residuals(within(AMPLE, unrolled), *arguments())
+    self.assertIn("output of add from", "".join(text for _, text in residuals))
+
+  @parameterized.parameters(60, 90)
+  def test_estimate_of_a_deep_model_is_within_budget(self, activations):
+    # Segments here are several blocks long, and their buffers fit on a chip.
+    x = jax.ShapeDtypeStruct((8192, 256), np.float32)
+    ups = [jax.ShapeDtypeStruct((256, 1024), np.float32)] * 120
+    budget = activations * 8192 * 256 * 4
+    self.assertBetween(
+        estimate(within(budget, unrolled), ups, x, arguments()[2]),
+        0.9 * budget, 1.05 * budget)
+
+  def test_gradient_of_an_activation_is_counted_in_place(self):
+    x = jax.ShapeDtypeStruct((2**16, 8), np.float32)
+    up = jax.ShapeDtypeStruct((8, 1024), np.float32)
+    def hidden_buffers(activation):
+      f = jax.checkpoint(lambda up, x: activation(x @ up) @ up.T)
+      return estimate(f, up, x) // (2**16 * 1024 * 4)
+    self.assertEqual(hidden_buffers(jax.nn.gelu), 1)
+    # Its gradient needs a sum over the product first.
+    self.assertEqual(hidden_buffers(jax.nn.softmax), 2)
 
   def test_second_derivatives(self):
     ups, x, key = arguments()

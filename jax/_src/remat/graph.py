@@ -78,6 +78,14 @@ def _count_equations(jaxpr: core.Jaxpr) -> int:
              for eqn in jaxpr.eqns)
 
 
+def static_bytes(aval: core.AbstractValue, loops: tuple[int, ...] = ()) -> int:
+  nbytes = bytes_per_device(aval)
+  if not core.is_constant_shape((nbytes, *loops)):
+    raise ValueError("Memory can be counted only for static shapes, but the "
+                     f"function has a value of type {aval.str_short()}.")
+  return nbytes
+
+
 class Graph:
   """``ops`` is in program order, and ``loops`` has each loop's span in it."""
 
@@ -95,11 +103,7 @@ class Graph:
     self.outputs = self._visit(self.scope, self.inputs, _Place())
 
   def _value(self, aval: core.AbstractValue, loops: tuple[int, ...]) -> int:
-    nbytes = bytes_per_device(aval)
-    if not core.is_constant_shape((nbytes, *loops)):
-      raise ValueError("Memory can be counted only for static shapes, but the "
-                       f"function has a value of type {aval.str_short()}.")
-    self.values.append(Value(aval, nbytes, loops))
+    self.values.append(Value(aval, static_bytes(aval, loops), loops))
     return len(self.values) - 1
 
   def _emit(self, eqn: core.JaxprEqn | None, args: Iterable[Node],

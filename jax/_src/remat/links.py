@@ -16,9 +16,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 import dataclasses
 import itertools
+import math
 from typing import NamedTuple
 
 from jax._src import core
@@ -28,6 +29,8 @@ from jax._src.remat import tradeoff
 from jax._src.remat.segments import mask
 from jax._src.remat.sharing import Call, Sharing
 from jax._src.util import partition_list
+
+_TINY_BYTES = 64  # Such as a key.
 
 
 @dataclasses.dataclass
@@ -108,20 +111,30 @@ class Links:
     """The bytes that are live when this link's backward pass starts."""
     return int(self._cuts.live[self._stops[link]])
 
-  def joined(self, runs: Sequence[range]) -> list[Call]:
-    """Each run of links as one call."""
-    pieces = [self._cuts.piece([e for i in run for e in self.all[i].eqns],
-                               self._stops[run[-1]]) for run in runs]
-    return self._solved.sharing.calls(pieces, self.jaxpr, keep_scopes=True)
+  def passing(self, link: int) -> int:
+    """Those of the cotangents that are for earlier links."""
+    return self.cotangents(link) - segments.nbytes(self.all[link].eqns[-1].outvars)
+
+  def joined(self, runs: Sequence[range]
+             ) -> Iterator[tuple[list[core.JaxprEqn], Call]]:
+    """Each run of links as one call, after slices too small to recompute."""
+    before, pieces = [], []
+    for run in runs:
+      eqns, tiny = _split_off_slices(
+          [eqn for i in run for eqn in self.all[i].eqns], _TINY_BYTES)
+      before.append(tiny)
+      pieces.append(self._cuts.piece(eqns, self._stops[run[-1]]))
+    return zip(before,
+               self._solved.sharing.calls(pieces, self.jaxpr, keep_scopes=True))
 
 
-def _split_off_slices(eqns: list[core.JaxprEqn]
+def _split_off_slices(eqns: list[core.JaxprEqn], max_bytes: float = math.inf
                       ) -> tuple[list[core.JaxprEqn], list[core.JaxprEqn]]:
   """Layers that take different rows of an array are alike after that."""
   made = {v for eqn in eqns for v in eqn.outvars}
   of_input = [eqn.primitive.name == "slice"
               and isinstance(x := eqn.invars[0], core.Var) and x not in made
-              for eqn in eqns]
+              and segments.nbytes(eqn.outvars) <= max_bytes for eqn in eqns]
   return (eqns, []) if all(of_input) else partition_list(of_input, eqns)
 
 

@@ -19,14 +19,13 @@ to when it is last read, except that a fusing compiler never stores many of
 them. An elementwise result is computed inside whatever reads it, which keeps
 its *sources* alive instead. It is stored only if that makes for less memory
 traffic, and may then overwrite a source that dies with it.
-
-The constants below come from comparing with the TPU compiler.
 """
 
 from __future__ import annotations
 
+import bisect
 import collections
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -34,16 +33,9 @@ import numpy as np
 from jax._src import core
 from jax._src.remat import costs
 from jax._src.remat import jaxprs
+from jax._src.remat.footprint import ON_CHIP_BUFFER, Footprint
 from jax._src.remat.graph import Graph, Node, Op
 
-# A TPU's compiler keeps working buffers up to this size in on-chip memory,
-_ON_CHIP_BUFFER = 64 * 2**20
-# and this much of them.
-_ON_CHIP_TOTAL = 96 * 2**20
-# With a larger buffer, changes of layout add about this share of it.
-_OVERHEAD = 0.15
-# Counting on it for small ones would gain little, and be wrong on other devices.
-_SMALL_BUFFER = 8 * 2**20
 _ALIASES = "optimization_barrier", "remat_transfer", "device_put"
 
 
@@ -67,7 +59,15 @@ class _Buffer(NamedTuple):
 
 class Profile(NamedTuple):
   used: np.ndarray  # The bytes of the stored values, at each operation.
-  peak: int  # Their most, adjusted for the compiler.
+  working: list[tuple[int, range]]  # Those values, apart from loops' stacks.
+
+  def at(self, op: int) -> Footprint:
+    return Footprint.of(int(self.used[op]),
+                        [n for n, span in self.working if op in span])
+
+  @property
+  def busiest(self) -> Footprint:
+    return self.at(int(self.used.argmax()))
 
 
 def profile(graph: Graph, ops: Sequence[int], free: Collection[Node],
@@ -78,8 +78,15 @@ def profile(graph: Graph, ops: Sequence[int], free: Collection[Node],
   ``loaded`` values, which are there from the start.
   """
   made_in = {x: graph.ops[i] for i in ops for x in graph.ops[i].outputs}
-  buffers, last_read = _fuse(graph, ops, made_in)
+  buffers, reads = _fuse(graph, ops, made_in)
   buffers.update((x, _Buffer(0, frozenset())) for x in loaded)
+  readers = collections.defaultdict(list)
+  for i, read in reads.items():
+    for x in read:
+      readers[x].append(i)
+  for x in list(_merged_products(graph, buffers, reads, readers)):
+    del buffers[x]
+  last_read = {x: users[-1] for x, users in readers.items()}
   def size(x: int) -> int:
     value = graph.values[x]
     on_host = getattr(value.aval, "memory_space", None) == core.MemorySpace.Host
@@ -90,23 +97,9 @@ def profile(graph: Graph, ops: Sequence[int], free: Collection[Node],
   for x, span in spans.items():
     change[span.start] += size(x)
     change[span.stop] -= size(x)
-  used = change.cumsum()
-  busiest = int(used.argmax())
   is_stack = lambda op: op and not op.eqn and not op.inside
-  working = [size(x) for x, span in spans.items()
-             if busiest in span and not is_stack(made_in.get(x))]
-  return Profile(used, int(used[busiest]) + _adjustment(working))
-
-
-def _adjustment(working: Sequence[int]) -> int:
-  """What the compiler adds to, or takes from, working buffers of these sizes."""
-  on_chip, *others = sorted(working, reverse=True) or [0]
-  if on_chip > _ON_CHIP_BUFFER:
-    return int(_OVERHEAD * on_chip)
-  for nbytes in others:
-    if _SMALL_BUFFER <= nbytes <= _ON_CHIP_TOTAL - on_chip:
-      on_chip += nbytes
-  return -on_chip
+  return Profile(change.cumsum(), [(size(x), span) for x, span in spans.items()
+                                   if not is_stack(made_in.get(x))])
 
 
 def _unfusible(graph: Graph, ops: Sequence[int], made_in: Mapping[int, Op]
@@ -129,14 +122,14 @@ def _unfusible(graph: Graph, ops: Sequence[int], made_in: Mapping[int, Op]
 
 
 def _fuse(graph: Graph, ops: Sequence[int], made_in: Mapping[int, Op]
-          ) -> tuple[dict[int, _Buffer], dict[int, int]]:
-  """The values that are stored, and the operation that last reads each."""
+          ) -> tuple[dict[int, _Buffer], dict[int, frozenset[int]]]:
+  """The values that are stored, and which of them each kernel reads."""
   readers = collections.Counter(
       x for i in ops for x in set(graph.ops[i].inputs))
   stored = _unfusible(graph, ops, made_in)
   sources: dict[int, frozenset[int]] = {}
   buffers: dict[int, _Buffer] = {}
-  last_read: dict[int, int] = {}
+  reads: dict[int, frozenset[int]] = {}
   loop_of = {i: loop for loop in reversed(graph.loops) for i in loop}
   def of(x: int) -> frozenset[int]:
     return sources.get(x, frozenset([x]))
@@ -160,11 +153,38 @@ def _fuse(graph: Graph, ops: Sequence[int], made_in: Mapping[int, Op]
         in_place = fuses or name in (None, "dynamic_update_slice", "scatter")
         buffers[x] = _Buffer(loop_of[i].start if is_stack else i,
                              read if in_place else frozenset())
-        last_read.update(dict.fromkeys(read, i))
-  for x in graph.outputs:
-    if x is not None:
-      last_read.update(dict.fromkeys(of(x), len(graph.ops)))
-  return buffers, last_read
+        reads[i] = read
+  reads[len(graph.ops)] = frozenset().union(
+      *(of(x) for x in graph.outputs if x is not None))
+  return buffers, reads
+
+
+def _merged_products(graph: Graph, buffers: Mapping[int, _Buffer],
+                     reads: Mapping[int, frozenset[int]],
+                     readers: Mapping[int, list[int]]) -> Iterator[int]:
+  """The products that need no memory, as they update a value in place.
+
+  That takes a product which is read at once, and only together with that value,
+  as in the gradient of an activation function. Those that fit on the chip have
+  their allowance already.
+  """
+  products = [i for i in reads if i < len(graph.ops)
+              and (eqn := graph.ops[i].eqn) and costs.flops(eqn)]
+  for position, i in enumerate(products):
+    x = graph.ops[i].outputs[0]
+    users = readers.get(x)
+    if (not users or users[-1] == len(graph.ops)
+        or graph.values[x].nbytes <= ON_CHIP_BUFFER):
+      continue
+    between = products[position + 1:bisect.bisect(products, users[-1])]
+    results = {y for user in users for y in graph.ops[user].outputs}
+    if not set(between) <= set(users) or any(results & reads[u] for u in users):
+      continue
+    if any(other in buffers and buffers[other].born < i
+           and graph.values[other].nbytes == graph.values[x].nbytes
+           and [u for u in readers[other] if u > i] == users
+           for other in reads[users[0]]):
+      yield x
 
 
 def _lifetimes(graph: Graph, buffers: Mapping[int, _Buffer],

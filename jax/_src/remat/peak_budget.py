@@ -37,6 +37,7 @@ from jax._src import core
 from jax._src import flattree as ft
 from jax._src import shard_map
 from jax._src.ad_checkpoint import remat_p
+from jax._src.interpreters import ad
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lax.control_flow.binomial import Schedule
 from jax._src.lax.control_flow.checkpointed_scan import checkpointed_scan_p
@@ -46,6 +47,7 @@ from jax._src.remat import chain
 from jax._src.remat import jaxprs
 from jax._src.remat import links
 from jax._src.remat import tradeoff
+from jax._src.remat.footprint import Footprint
 from jax._src.remat.segment_budget import SegmentBudget
 from jax._src.remat.segments import mask, nbytes
 from jax._src.util import partition_list, weakref_lru_cache
@@ -59,16 +61,21 @@ Barriers = bool | tuple[bool, ...]  # As `prevent_cse`, for a jaxpr's inputs.
 class PeakBudget(budget.Budget):
   peak_bytes: int
 
-  def segmented(self, jaxpr: core.Jaxpr, nonzeros: Sequence[bool],
-                barriers: Barriers) -> core.Jaxpr:
-    """``jaxpr`` as a sequence of checkpoints that is estimated to fit."""
-    planned, estimate = _plan(jaxpr, tuple(nonzeros), barriers, self)
+  def jvp(self, jaxpr: core.Jaxpr, primals: Sequence[Any],
+          tangents: Sequence[Any], barriers: Barriers
+          ) -> tuple[list[Any], list[Any]]:
+    """Differentiates ``jaxpr`` as a sequence of checkpoints that should fit."""
+    nonzeros = tuple(type(t) is not ad.Zero for t in tangents)
+    planned, estimate = _plan(jaxpr, nonzeros, barriers, self)
     if estimate > self.peak_bytes:
       warnings.warn(
           f"No plan for {jaxpr.debug_info.func_src_info} is estimated to fit "
           f"{self!r}. Using the plan with the least estimate: {estimate:.0f} "
           f"bytes ({estimate / 2**20:.1f} MiB).", stacklevel=2)
-    return planned
+    outs = ad.jvp(core.jaxpr_as_fun(planned), ft.flatten_list(primals),
+                  ft.flatten_list(tangents), instantiate=False,
+                  transform_stack=False)
+    return list(outs[0]), list(outs[1])
 
   def __repr__(self) -> str:
     return self._describe("peak_bytes", self.peak_bytes)
@@ -122,25 +129,24 @@ class _Chain:
                         detail)
 
   def _segment_options(self, first: int) -> Iterator[chain.Option]:
-    every, cotangents = self._links.all, self._links.cotangents
+    every, passing = self._links.all, self._links.passing
     if (found := every[first].tradeoff) is None:
       return
-    for saved, peak, cost in found.plans:
-      yield self._option(first, first, saved, peak + cotangents(first), cost,
-                         saved)
+    for saved, busiest, cost in found.plans:
+      yield self._option(first, first, saved, busiest.estimate + passing(first),
+                         cost, saved)
     # Several links recomputed as one keep nothing between them.
-    held = working = cost = 0.
+    held, peak, cost = Footprint(), 0, 0.
     longest = 2 * math.isqrt(len(every)) + 2
     for last in range(first, min(first + longest, len(every))):
       span, found = last - first + 1, every[last].tradeoff
-      if found is None or found.plans[0][0]:
+      if found is None or (lean := found.plans[0]).saved_bytes:
         break
-      _, own, own_cost = found.plans[0]
-      working = max(working, held + own + cotangents(last))
+      peak = max(peak, held.plus(lean.busiest).estimate + passing(last))
       if span > 1 and (span < 7 or span % (1 << span.bit_length() - 2) == 0):
-        yield self._option(first, last, 0, working, cost + own_cost, 0)
-      held += found.recomputed_bytes
-      held += self._links.handed_on(range(last, last + 1))
+        yield self._option(first, last, 0, peak, cost + lean.cost, 0)
+      handed_on = Footprint(self._links.handed_on(range(last, last + 1)))
+      held = held.plus(found.recomputed).plus(handed_on)
       cost += found.forward_cost
 
   def _nest_options(self, link: int) -> Iterator[chain.Option]:
@@ -165,7 +171,9 @@ class _Chain:
     ends = itertools.accumulate(option.span for option in options)
     runs = [range(end - o.span, end) for o, end in zip(options, ends)]
     eqns = []
-    for option, run, call in zip(options, runs, self._links.joined(runs)):
+    for option, run, (before, call) in zip(options, runs,
+                                           self._links.joined(runs)):
+      eqns.extend(before)
       if isinstance(option.detail, _Inside):
         nest, plan, checkpoints = option.detail
         eqns.append(nest.planned(self._links.all[run[0]].nest, plan,

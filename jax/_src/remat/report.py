@@ -82,7 +82,7 @@ def memory_report(f: Callable, /, *args: Any, **kwargs: Any) -> MemoryReport:
   profile = peak.profile(graph, range(len(graph.ops)), set(graph.outputs))
   return MemoryReport(
       residuals=residuals, segments=tuple(_segments(step, 1, ())),
-      peak_bytes=profile.peak,
+      peak_bytes=profile.busiest.estimate,
       unused_names=_unused_names(jaxpr, {r.name for r in residuals}))
 
 

@@ -16,6 +16,7 @@
 
 from __future__ import annotations
 
+import bisect
 import collections
 from collections.abc import Sequence
 import dataclasses
@@ -31,6 +32,7 @@ from jax._src.interpreters import partial_eval as pe
 from jax._src.remat import costs
 from jax._src.remat import jaxprs
 from jax._src.remat import policies
+from jax._src.remat.graph import static_bytes
 from jax._src.remat.offload import bytes_per_device
 from jax._src.remat.problem import written_refs
 from jax._src.util import weakref_lru_cache
@@ -47,7 +49,7 @@ def _num_products(jaxpr: core.Jaxpr) -> int:
 
 
 def _products_in(eqn: core.JaxprEqn) -> int:
-  if not eqn.params:
+  if costs.is_fusible(eqn.primitive):  # Most are, and this is quick.
     return 0
   return bool(costs.flops(eqn)) + sum(map(_num_products, jaxprs.called(eqn)))
 
@@ -123,22 +125,25 @@ def assemble(like: core.Jaxpr, invars: Sequence[core.Var],
                     like.debug_info.with_unknown_names(), like.is_high)
 
 
-def _cut_start_alike(primitives: list[core.Primitive], positions: list[int]
-                     ) -> list[int]:
-  """Cuts the first layer like the others, in spite of what comes before it."""
-  pieces = [tuple(primitives[i:j]) for i, j in itertools.pairwise(positions)]
-  counts = collections.Counter(pieces)
-  first = next((i for i, p in enumerate(pieces) if counts[p] > 1), None)
-  if first is None:
-    return positions
-  before = {piece: previous for previous, piece in itertools.pairwise(pieces)}
-  piece, starts = before[pieces[first]], [positions[first]]
-  while piece and piece == tuple(
-      primitives[max(starts[-1] - len(piece), 0):starts[-1]]):
-    starts.append(starts[-1] - len(piece))
-    piece = before.get(piece, ())
-  return [*(p for p in positions if p < starts[-1]), *starts[::-1],
-          *positions[first + 1:]]
+def _cut_alike(primitives: list[core.Primitive], positions: list[int]
+               ) -> list[int]:
+  """Where a piece occurs only once, prefers the piece that usually comes next.
+
+  What surrounds the first and last layers would give them cuts of their own.
+  """
+  pieces = {i: tuple(primitives[i:j]) for i, j in itertools.pairwise(positions)}
+  counts = collections.Counter(pieces.values())
+  pairs = collections.Counter(itertools.pairwise(pieces.values()))
+  after = dict(pair for pair, _ in reversed(pairs.most_common()))
+  cuts, piece = [0], ()
+  while (start := cuts[-1]) < len(primitives):
+    usual = after.get(piece, ())
+    piece = tuple(primitives[start:positions[bisect.bisect(positions, start)]])
+    if counts[piece] < 2 <= counts[usual] and usual == tuple(
+        primitives[start:start + len(usual)]):
+      piece = usual
+    cuts.append(start + len(piece))
+  return cuts
 
 
 @dataclasses.dataclass
@@ -159,7 +164,7 @@ class Cuts:
                      for x in eqn.invars if isinstance(x, core.Var)}
     self.last_use.update(
         (x, n) for x in jaxpr.outvars if isinstance(x, core.Var))
-    size = functools.cache(bytes_per_device)
+    size = functools.cache(static_bytes)
     born, dead, sizes, is_ref = np.array([
         (i + 1, self.last_use[v] + 1, size(v.aval),
          not isinstance(v.aval, core.ShapedArray))
@@ -177,8 +182,8 @@ class Cuts:
     # A checkpoint cannot return a ref, nor know that another one writes to it.
     positions = sorted({0, n, *self._narrow(np.where(refs, np.inf, self.live))})
     primitives = [eqn.primitive for eqn in jaxpr.eqns]
-    for _ in "start", "end":
-      positions = [n - p for p in _cut_start_alike(primitives, positions)][::-1]
+    for _ in "forward", "backward":
+      positions = [n - p for p in _cut_alike(primitives, positions)][::-1]
       primitives.reverse()
     self.positions = [p for p in positions if p in (0, n) or not refs[p]]
 

@@ -39,7 +39,8 @@ import numpy as np
 WINDOW = 300
 _MAX_PRICES = 32
 _MAX_BRANCHES = 2000
-_WIDE_GAP = 0.1  # As a share of the whole range of size times that of cost.
+# Gaps between plans, as shares of the whole range of size times that of cost.
+_WIDE_GAP, _NARROW_GAP = 0.1, 0.001
 _UNCUTTABLE = 2**30  # SciPy's capacities are 32-bit.
 
 
@@ -161,12 +162,14 @@ def frontier(problem: Problem, limit: int) -> list[Plan]:
   plans = [smallest(problem), _cheapest(problem)]
   area = lambda gap: (gap[1].size - gap[0].size) * (gap[0].cost - gap[1].cost)
   gaps = [(plans[0], plans[1])]
-  wide = area(gaps[0]) * _WIDE_GAP
+  whole = area(gaps[0])
   while gaps and len(plans) < limit:
     gaps.sort(key=area)
     lean, rich = gap = gaps.pop()
+    if area(gap) <= _NARROW_GAP * whole:
+      break
     plan = _between(problem, lean, rich)
-    if plan is None and area(gap) > wide:
+    if plan is None and area(gap) > _WIDE_GAP * whole:
       # Equal steps have one price, which takes all of them or none.
       plan, _ = _splice(problem, lean, rich, (lean.size + rich.size) / 2)
     if plan and lean.size < plan.size < rich.size:

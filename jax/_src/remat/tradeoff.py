@@ -33,6 +33,7 @@ from jax._src.lax.eval_jaxpr import eval_jaxpr_jvp
 from jax._src.remat import peak
 from jax._src.remat import problem as problem_lib
 from jax._src.remat import solver
+from jax._src.remat.footprint import Footprint
 from jax._src.remat.graph import Graph
 from jax._src.util import merge_lists, partition_list
 
@@ -46,10 +47,16 @@ ad.primitive_jvps[_call_via_jvp_p] = functools.partial(eval_jaxpr_jvp,
                                                        core.eval_jaxpr_p)
 
 
+class Plan(NamedTuple):
+  saved_bytes: int
+  busiest: Footprint  # With what is saved, and the cotangents that come in.
+  cost: float
+
+
 class Tradeoff(NamedTuple):
   """What is known of one piece, whatever surrounds it."""
-  plans: list[tuple[int, int, float]]  # Saved bytes, peak with those, cost.
-  recomputed_bytes: int  # With nothing saved, as its tangents start.
+  plans: list[Plan]  # The first saves least.
+  recomputed: Footprint  # What the first holds, as its tangents start.
   forward_cost: float
   varied: list[bool]  # Which of its results have tangents.
 
@@ -61,6 +68,35 @@ def has_tangent(aval: Any) -> bool:
 def solve(jaxpr: core.Jaxpr, varied: Sequence[bool], free: Sequence[bool],
           cost: problem_lib.CostFn | None) -> Tradeoff:
   """``free`` marks the inputs whose gradients are not temporary memory."""
+  try:
+    step, varied_out = _trace_gradient(jaxpr, varied)
+  except (NotImplementedError, ValueError):
+    # Forward mode can do without. Reverse mode will raise this again.
+    return _forward_only(jaxpr, cost)
+  graph = Graph(step)
+  cotangents = graph.inputs[len(varied):]
+  problem = problem_lib.build(
+      graph, [False] * len(varied) + [True] * len(cotangents), cost)
+  tangents = graph.dependents(cotangents)
+  backward = np.array([not tangents.isdisjoint(op.outputs) for op in graph.ops],
+                      bool)
+  outside = {x for x, f in zip(graph.outputs, partition_list(varied, free)[1])
+             if f and x is not None}
+  def profile(plan: solver.Plan, loaded: list[int]) -> peak.Profile:
+    return peak.profile(
+        graph, np.flatnonzero(backward | plan.recomputed).tolist(), outside,
+        [*np.flatnonzero(plan.saved).tolist(), *loaded])
+
+  plans = solver.frontier(problem, _MAX_PLANS)
+  return Tradeoff(
+      [Plan(int(p.size), profile(p, cotangents).busiest, p.cost) for p in plans],
+      profile(plans[0], []).at(int(backward.argmax()) if backward.any() else 0),
+      problem.cost[np.isfinite(problem.cost)].sum(), varied_out)
+
+
+def _trace_gradient(jaxpr: core.Jaxpr, varied: Sequence[bool]
+                    ) -> tuple[core.Jaxpr, list[bool]]:
+  """Both passes as one jaxpr, and which of ``jaxpr``'s results are varied."""
   wanted = [has_tangent(a) for a in jaxpr.out_avals]
   nonzeros: list[bool] = []
   def step(args: list[Any], cts: list[Any]) -> Any:
@@ -76,22 +112,13 @@ def solve(jaxpr: core.Jaxpr, varied: Sequence[bool], free: Sequence[bool],
   with config.debug_key_reuse(False):
     traced, _ = pe.trace_to_jaxpr_nocache(
         step, ft.flatten_args(jaxpr.in_avals, cts), jaxpr.debug_info)
+  return traced, merge_lists(wanted, [False] * wanted.count(False), nonzeros)
 
-  graph = Graph(traced)
-  unknowns = [False] * len(varied) + [True] * len(cts)
-  problem = problem_lib.build(graph, unknowns, cost)
-  tangents = graph.dependents(graph.inputs[len(varied):])
-  backward = np.array([not tangents.isdisjoint(op.outputs) for op in graph.ops],
-                      bool)
-  outside = {x for x, f in zip(graph.outputs, partition_list(varied, free)[1])
-             if f and x is not None}
-  plans = solver.frontier(problem, _MAX_PLANS)
-  profiles = [
-      peak.profile(graph, np.flatnonzero(backward | p.recomputed).tolist(),
-                   outside, np.flatnonzero(p.saved).tolist()) for p in plans]
-  return Tradeoff(
-      [(int(p.size), profile.peak, p.cost)
-       for p, profile in zip(plans, profiles)],
-      int(profiles[0].used[backward.argmax()]) if backward.any() else 0,
-      problem.cost[np.isfinite(problem.cost)].sum(),
-      merge_lists(wanted, [False] * wanted.count(False), nonzeros))
+
+def _forward_only(jaxpr: core.Jaxpr, cost: problem_lib.CostFn | None
+                  ) -> Tradeoff:
+  graph = Graph(jaxpr)
+  busiest = peak.profile(graph, range(len(graph.ops)), ()).busiest
+  total = sum(problem_lib.eqn_cost(eqn, cost) for eqn in jaxpr.eqns)
+  return Tradeoff([Plan(0, busiest, total)], busiest, total,
+                  [has_tangent(a) for a in jaxpr.out_avals])
