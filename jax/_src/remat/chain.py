@@ -60,7 +60,8 @@ def _best(peak: np.ndarray, cost: np.ndarray, budget: float, limit: int
     fit = fit[costs == cheapest[ranges]]
   order = np.append(least, fit[np.lexsort((cost[fit], peak[fit]))])
   ordered = cost[order]
-  return order[np.append(True, ordered[1:] < np.minimum.accumulate(ordered)[:-1])]
+  cheaper = ordered[1:] < np.minimum.accumulate(ordered)[:-1]
+  return order[np.append(True, cheaper)]
 
 
 def plans(options: Sequence[Sequence[Option]], budget: float, limit: int,

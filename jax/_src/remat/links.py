@@ -44,7 +44,9 @@ class Solved:
 
 class Link(NamedTuple):
   eqns: list[core.JaxprEqn]  # Slices of its inputs, then one call.
-  handed_on: list[core.Var]  # What later links read, apart from results.
+  # The bytes and last use of what later links read, apart from results.
+  handed_on: list[tuple[int, int]]
+  passing: int  # The bytes of the cotangents that are for earlier links.
   tradeoff: tradeoff.Tradeoff | None  # None if it is only planned inside.
   nest: core.JaxprEqn | None  # Its one equation, if that can be planned inside.
 
@@ -96,24 +98,23 @@ class Links:
       outputs = found.varied
     self.varied.update(itertools.compress(call.outvars, outputs))
     eqns = [*slices, call.eqn(core.eval_jaxpr_p, call_jaxpr=call.body)]
-    handed_on = [v for eqn in eqns for v in eqn.outvars
-                 if self._cuts.last_use.get(v, -1) >= stop
+    handed_on = [(segments.nbytes([v]), last_use)
+                 for eqn in eqns for v in eqn.outvars
+                 if (last_use := self._cuts.last_use.get(v, -1)) >= stop
                  and v not in self._results]
-    return Link(eqns, handed_on, found, nest)
+    passing = int(self._cuts.live[stop]) - segments.nbytes(call.outvars)
+    return Link(eqns, handed_on, passing, found, nest)
 
   def handed_on(self, links: range) -> int:
     """The bytes that these links leave for later ones to read."""
-    return segments.nbytes([
-        v for i in links for v in self.all[i].handed_on
-        if self._cuts.last_use[v] >= self._stops[links[-1]]])
+    stop = self._stops[links[-1]]
+    return sum(nbytes for i in links
+               for nbytes, last_use in self.all[i].handed_on
+               if last_use >= stop)
 
   def cotangents(self, link: int) -> int:
     """The bytes that are live when this link's backward pass starts."""
     return int(self._cuts.live[self._stops[link]])
-
-  def passing(self, link: int) -> int:
-    """Those of the cotangents that are for earlier links."""
-    return self.cotangents(link) - segments.nbytes(self.all[link].eqns[-1].outvars)
 
   def joined(self, runs: Sequence[range]
              ) -> Iterator[tuple[list[core.JaxprEqn], Call]]:

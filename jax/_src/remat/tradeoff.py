@@ -17,6 +17,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -53,7 +54,8 @@ class Plan(NamedTuple):
   cost: float
 
 
-class Tradeoff(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Tradeoff:
   """What is known of one piece, whatever surrounds it."""
   plans: list[Plan]  # The first saves least.
   recomputed: Footprint  # What the first holds, as its tangents start.
@@ -89,7 +91,8 @@ def solve(jaxpr: core.Jaxpr, varied: Sequence[bool], free: Sequence[bool],
 
   plans = solver.frontier(problem, _MAX_PLANS)
   return Tradeoff(
-      [Plan(int(p.size), profile(p, cotangents).busiest, p.cost) for p in plans],
+      [Plan(int(p.size), profile(p, cotangents).busiest, p.cost)
+       for p in plans],
       profile(plans[0], []).at(int(backward.argmax()) if backward.any() else 0),
       problem.cost[np.isfinite(problem.cost)].sum(), varied_out)
 
