@@ -86,6 +86,20 @@ class MemoryReportTest(jtu.JaxTestCase):
         jax.checkpoint(stack(deep)), stack(jax.checkpoint(deep))))
     self.assertBetween(each, 5 * GIB, 0.9 * whole)
 
+  def test_peak_agrees_with_the_budget_that_was_met(self):
+    # What other segments saved does not crowd this one's buffers off the chip.
+    def model(ws, x):
+      for w in ws:
+        x += jax.nn.gelu(x @ w) @ w.T
+      return x
+    w = jax.ShapeDtypeStruct((256, 1024), "float32")
+    x = jax.ShapeDtypeStruct((2**14, 256), "float32")
+    for budget in GIB * 3 // 8, GIB // 2:
+      policy = policies.memory_budget(peak_bytes=budget)
+      f = jax.checkpoint(model, policy=policy)
+      self.assertBetween(memory_report(f, [w] * 8, x).peak_bytes, 0.8 * budget,
+                         budget)
+
   def test_other_arguments_are_held_fixed(self):
     f = lambda x, name, *, train, key: (layer(x, name) if train else x, key)
     report = memory_report(f, X, "mine", train=True, key=jax.random.key(0))

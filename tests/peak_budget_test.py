@@ -77,8 +77,8 @@ def in_branch(ups, x, key):
 
 
 def with_placement(*args):
-  return jax.jit(unrolled, out_shardings=jax.sharding.make_single_device_sharding(
-      jax.devices()[0]))(*args)
+  sharding = jax.sharding.make_single_device_sharding(jax.devices()[0])
+  return jax.jit(unrolled, out_shardings=sharding)(*args)
 
 
 MODELS = dict(
@@ -131,10 +131,8 @@ def all_plans(options, i=0):
                  min_size=1, max_size=3), min_size=1, max_size=5),
     st.integers(0, 30))
 def check_chain(rows, budget):
-  options = [[
-      chain.Option(min(span,
-                       len(rows) - i), *rest) for span, *rest in row
-  ] for i, row in enumerate(rows)]
+  options = [[chain.Option(min(span, len(rows) - i), *rest)
+              for span, *rest in row] for i, row in enumerate(rows)]
   plans = list(all_plans(options))
   best = min((p for p in plans if p[0] <= budget), key=lambda p: p[::-1],
              default=min(plans))
@@ -155,7 +153,8 @@ class PeakBudgetTest(jtu.JaxTestCase):
     self.assertAllClose(step(within(TIGHT, model))(*arguments()),
                         step(model)(*arguments()), rtol=1e-3, atol=1e-2)
 
-  @parameterized.parameters(unrolled, jax.jit(unrolled), scanned, with_placement)
+  @parameterized.parameters(unrolled, jax.jit(unrolled), scanned,
+                            with_placement)
   def test_more_memory_means_less_recomputation(self, model):
     budgets = TIGHT, TIGHT * 3 // 2, AMPLE
     dots = [num_dots(within(n, model)) for n in budgets]
@@ -202,6 +201,25 @@ class PeakBudgetTest(jtu.JaxTestCase):
     for carries in range(60, 200, 20):
       budget = carries * X.nbytes
       self.assertLess(estimate(within(budget, two_halves), *args), 1.1 * budget)
+
+  def test_scan_gives_up_a_small_value_for_a_large_one(self):
+    # Per byte the narrow product is dearer, and in all the wide one is.
+    def model(ws, x):
+      def step(x, _):
+        wide, narrow = x @ ws[0], jnp.tile(x, 2) @ ws[1]
+        x = jnp.sin(narrow) + jnp.sin(wide).sum(1, keepdims=True)
+        return x @ UP[0, :, :8], None
+      return lax.scan(step, x, length=64)[0]
+    def products(prim, *avals, **params):
+      return avals[1].size if prim.name == "dot_general" else 0
+    def saved_widths(stacks):
+      f = jax.checkpoint(model, policy=jax.checkpoint_policies.memory_budget(
+          peak_bytes=int(stacks * 64 * X.nbytes), cost=products))
+      saved = saved_residuals(f, [UP[0], UP[0].T[:16]], X)
+      return sorted(aval.shape[2] for aval, _ in saved if aval.ndim == 3)
+    self.assertEqual(saved_widths(5.5), [8, 8])  # With the carry.
+    self.assertEqual(saved_widths(6.5), [8, 32])
+    self.assertEqual(saved_widths(7.5), [8, 8, 32])
 
   def test_long_loop_gets_checkpoints(self):
     def rollout(w, x):

@@ -26,7 +26,7 @@ from typing import NamedTuple
 ON_CHIP_BUFFER = 64 * 2**20
 # and this much of them in all.
 _ON_CHIP_TOTAL = 96 * 2**20
-# Of buffers that fit only one at a time, more than this leave gaps that undo it.
+# More than this many that fit only one at a time leave gaps, which undo it.
 _TURNS = 3
 # Counting on it for many small ones would gain little, and be wrong elsewhere.
 _SMALL_BUFFER = 8 * 2**20

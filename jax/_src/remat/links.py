@@ -55,11 +55,12 @@ class Links:
   """``varied`` have tangents. The gradients of ``free`` are not temporary."""
 
   def __init__(self, solved: Solved, jaxpr: core.Jaxpr, varied: Sequence[bool],
-               free: Sequence[bool]) -> None:
+               free: Sequence[bool], in_loop: bool) -> None:
     self.jaxpr = jaxpr = segments.inline_wrappers(jaxpr)
     self.varied = set(itertools.compress(jaxpr.invars, varied))
     self.free = set(itertools.compress(jaxpr.invars, free))
-    self._solved, self._cuts = solved, segments.Cuts(jaxpr)
+    self._solved, self._in_loop = solved, in_loop
+    self._cuts = segments.Cuts(jaxpr, partition_list(free, jaxpr.invars)[0])
     self._results = {v for v in jaxpr.outvars if isinstance(v, core.Var)}
     self._stops = self._cuts.positions[1:]
 
@@ -92,9 +93,10 @@ class Links:
                  for v in call.outvars]
     else:
       known, free = self._solved.tradeoffs, self._free_operands[call.shape]
-      if (found := known.get(key := (call.shape, varied, free))) is None:
+      key = call.shape, varied, free, self._in_loop
+      if (found := known.get(key)) is None:
         found = known[key] = tradeoff.solve(call.body, varied, free,
-                                            self._solved.cost)
+                                            self._solved.cost, self._in_loop)
       outputs = found.varied
     self.varied.update(itertools.compress(call.outvars, outputs))
     eqns = [*slices, call.eqn(core.eval_jaxpr_p, call_jaxpr=call.body)]

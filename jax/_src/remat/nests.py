@@ -49,7 +49,7 @@ class Body(Protocol):
 
 
 class Inside(NamedTuple):
-  """The detail of an option for a nest. That of a segment is bytes to save."""
+  """The detail of an option for a nest. A segment's is a `tradeoff.Plan`."""
   nest: Nest
   plan: int
   checkpoints: int | None = None

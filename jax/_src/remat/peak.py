@@ -60,10 +60,19 @@ class _Buffer(NamedTuple):
 class Profile(NamedTuple):
   used: np.ndarray  # The bytes of the stored values, at each operation.
   working: list[tuple[int, range]]  # Those values, apart from loops' stacks.
+  ops: Sequence[Op]
 
   def at(self, op: int) -> Footprint:
-    return Footprint.of(int(self.used[op]),
-                        [n for n, span in self.working if op in span])
+    # What only waits while a segment runs is not among its working buffers.
+    inside = self._segments(op)
+    def is_inside(i: int) -> bool:
+      return self._segments(i)[:len(inside)] == inside
+    return Footprint.of(int(self.used[op]), [
+        n for n, span in self.working
+        if op in span and (is_inside(span[0]) or is_inside(span[-1]))])
+
+  def _segments(self, op: int) -> list[core.JaxprEqn]:
+    return _barriers(self.ops[op]) if op < len(self.ops) else []
 
   @property
   def busiest(self) -> Footprint:
@@ -98,8 +107,9 @@ def profile(graph: Graph, ops: Sequence[int], free: Collection[Node],
     change[span.start] += size(x)
     change[span.stop] -= size(x)
   is_stack = lambda op: op and not op.eqn and not op.inside
-  return Profile(change.cumsum(), [(size(x), span) for x, span in spans.items()
-                                   if not is_stack(made_in.get(x))])
+  working = [(size(x), span) for x, span in spans.items()
+             if not is_stack(made_in.get(x))]
+  return Profile(change.cumsum(), working, graph.ops)
 
 
 def _unfusible(graph: Graph, ops: Sequence[int], made_in: Mapping[int, Op]

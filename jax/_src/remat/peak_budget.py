@@ -98,10 +98,10 @@ class _Chain:
   """The options that start at each link of a jaxpr."""
 
   def __init__(self, planner: _Planner, jaxpr: core.Jaxpr,
-               varied: Sequence[bool], free: Sequence[bool], barriers: Barriers
-               ) -> None:
-    self._planner, self._barriers = planner, barriers
-    self._links = links.Links(planner.solved, jaxpr, varied, free)
+               varied: Sequence[bool], free: Sequence[bool], barriers: Barriers,
+               in_loop: bool = False) -> None:
+    self._planner, self._barriers, self._in_loop = planner, barriers, in_loop
+    self._links = links.Links(planner.solved, jaxpr, varied, free, in_loop)
     self._bare = (set() if isinstance(barriers, bool)
                   else set(partition_list(barriers, jaxpr.invars)[0]))
     self._after = functools.cache(_after)  # Layers repeat.
@@ -125,9 +125,9 @@ class _Chain:
     every = self._links.all
     if (found := every[first].tradeoff) is None:
       return
-    for saved, busiest, cost in found.plans:
-      peak = busiest.estimate + every[first].passing
-      yield self._option(first, first, saved, peak, cost, saved)
+    for plan in found.plans:
+      peak = plan.busiest.estimate + every[first].passing
+      yield self._option(first, first, plan.saved_bytes, peak, plan.cost, plan)
     # Several links recomputed as one keep nothing between them.
     held, peak, cost = Footprint(), 0, 0.
     longest = 2 * math.isqrt(len(every)) + 2
@@ -139,7 +139,7 @@ class _Chain:
           held, found, self._links.handed_on(range(last, last + 1)))
       peak = max(peak, estimate + every[last].passing)
       if span > 1 and (span < 7 or span % (1 << span.bit_length() - 2) == 0):
-        yield self._option(first, last, 0, peak, cost + lean.cost, 0)
+        yield self._option(first, last, 0, peak, cost + lean.cost, lean)
       cost += found.forward_cost
 
   def _nest_options(self, link: int) -> Iterator[chain.Option]:
@@ -148,11 +148,13 @@ class _Chain:
     operands, nests = jaxprs.operands(eqn), self._planner.nests
     varied = mask(operands, self._links.varied)
     barriers = self._barriers_for(operands)
-    key = self._planner.solved.sharing.operation(eqn), varied, barriers
+    in_loop = self._in_loop or eqn.params.get("length", 1) > 1
+    key = self._planner.solved.sharing.operation(eqn), varied, barriers, in_loop
     if (nest := nests.get(key)) is None:
       nest = nests[key] = Nest(
           eqn, varied, self._planner.peak_bytes,
-          functools.partial(_Chain, self._planner, barriers=barriers))
+          functools.partial(_Chain, self._planner, barriers=barriers,
+                            in_loop=in_loop))
     if self._links.all[link].tradeoff is None:
       self.forward_cost += nest.trips * nest.forward_cost
     # The gradients of operands that are not the function's own arguments.
@@ -174,8 +176,9 @@ class _Chain:
         eqns.append(nest.planned(self._links.all[run[0]].nest, plan,
                                  checkpoints))
       else:
-        policy = SegmentBudget(self._planner.solved.cost, option.detail,
-                               window=0)
+        policy = SegmentBudget(self._planner.solved.cost,
+                               option.detail.saved_bytes,
+                               window=option.detail.window)
         eqns.append(call.eqn(
             remat_p, jaxpr=call.body, policy=policy, differentiated=False,
             prevent_cse=self._barriers_for(call.invars)))

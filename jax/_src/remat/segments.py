@@ -155,9 +155,12 @@ class Piece:
 
 
 class Cuts:
-  """``positions`` are where ``jaxpr.eqns`` may be cut, with both ends."""
+  """``positions`` are where ``jaxpr.eqns`` may be cut, with both ends.
 
-  def __init__(self, jaxpr: core.Jaxpr) -> None:
+  ``carried`` inputs count as live, as they would if the loop were unrolled.
+  """
+
+  def __init__(self, jaxpr: core.Jaxpr, carried: Sequence[core.Var]) -> None:
     self.jaxpr = jaxpr
     n = len(jaxpr.eqns)
     self.last_use = {x: i for i, eqn in enumerate(jaxpr.eqns)
@@ -165,10 +168,11 @@ class Cuts:
     self.last_use.update(
         (x, n) for x in jaxpr.outvars if isinstance(x, core.Var))
     size = functools.cache(static_bytes)
+    made = [carried, *(eqn.outvars for eqn in jaxpr.eqns)]
     born, dead, sizes, is_ref = np.array([
-        (i + 1, self.last_use[v] + 1, size(v.aval),
+        (i, self.last_use[v] + 1, size(v.aval),
          not isinstance(v.aval, core.ShapedArray))
-        for i, eqn in enumerate(jaxpr.eqns) for v in eqn.outvars
+        for i, values in enumerate(made) for v in values
         if v in self.last_use], np.int64).reshape(-1, 4).T
     change = np.zeros((2, n + 2), np.int64)
     for row, amounts in zip(change, (sizes, is_ref)):

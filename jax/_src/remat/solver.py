@@ -30,8 +30,10 @@ reaches the same plan.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 import dataclasses
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,6 +43,7 @@ _MAX_PRICES = 32
 _MAX_BRANCHES = 2000
 # Gaps between plans, as shares of the whole range of size times that of cost.
 _WIDE_GAP, _NARROW_GAP = 0.1, 0.001
+_SMALL_GAIN = 0.02  # As a share of the whole range of cost.
 _UNCUTTABLE = 2**30  # SciPy's capacities are 32-bit.
 
 
@@ -178,13 +181,35 @@ def frontier(problem: Problem, limit: int) -> list[Plan]:
   return sorted(plans, key=lambda plan: (plan.size, plan.cost))
 
 
+def _keeping(problem: Problem, saved: np.ndarray) -> np.ndarray:
+  """The operations that may be recomputed if these values are to be saved."""
+  return np.isfinite(problem.cost) & ~np.isin(np.arange(len(problem.cost)),
+                                              problem.producer[saved])
+
+
+def gap_fillers(problem: Problem, plans: Sequence[Plan]) -> list[Plan]:
+  """Plans that take one step of a `frontier` and skip some before it.
+
+  No price leads to them, but they are the best at budgets within a large step.
+  """
+  steps = [rich.saved & ~lean.saved for lean, rich in itertools.pairwise(plans)]
+  found = [evaluate(problem, _keeping(problem, plan.saved | step))
+           for i, step in enumerate(steps) for plan in plans[:i]]
+  margin = _SMALL_GAIN * (plans[0].cost - plans[-1].cost)
+  fillers: list[Plan] = []
+  for plan in sorted(found, key=lambda p: (p.size, p.cost)):
+    if all(plan.cost < other.cost - margin or plan.size < other.size
+           for other in [*plans, *fillers]):
+      fillers.append(plan)
+  return fillers
+
+
 def _splice(problem: Problem, lean: Plan, rich: Plan, budget: float
             ) -> tuple[Plan, int]:
   """Follows ``rich`` for as long as the budget allows, and then ``lean``."""
   best, low, high = lean, 0, len(problem.cost)
   # Where a plan needs nothing, let it recompute what the other part asks for.
-  allowed = [p.recomputed | (np.isfinite(problem.cost) & ~np.isin(
-      np.arange(high), problem.producer[p.saved])) for p in (rich, lean)]
+  allowed = [p.recomputed | _keeping(problem, p.saved) for p in (rich, lean)]
   while high - low > 1:
     middle = (low + high) // 2
     plan = evaluate(problem,

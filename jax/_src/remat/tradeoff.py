@@ -52,6 +52,7 @@ class Plan(NamedTuple):
   saved_bytes: int
   busiest: Footprint  # With what is saved, and the cotangents that come in.
   cost: float
+  window: int = 0  # What `solver.solve` needs to find this plan again.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -68,8 +69,12 @@ def has_tangent(aval: Any) -> bool:
 
 
 def solve(jaxpr: core.Jaxpr, varied: Sequence[bool], free: Sequence[bool],
-          cost: problem_lib.CostFn | None) -> Tradeoff:
-  """``free`` marks the inputs whose gradients are not temporary memory."""
+          cost: problem_lib.CostFn | None, in_loop: bool) -> Tradeoff:
+  """``free`` marks the inputs whose gradients are not temporary memory.
+
+  Unrolled layers fill a budget by taking different plans. The steps of a loop
+  all take the same, so they get more to choose from.
+  """
   try:
     step, varied_out = _trace_gradient(jaxpr, varied)
   except (NotImplementedError, ValueError):
@@ -90,9 +95,11 @@ def solve(jaxpr: core.Jaxpr, varied: Sequence[bool], free: Sequence[bool],
         [*np.flatnonzero(plan.saved).tolist(), *loaded])
 
   plans = solver.frontier(problem, _MAX_PLANS)
+  fillers = solver.gap_fillers(problem, plans) if in_loop else []
   return Tradeoff(
-      [Plan(int(p.size), profile(p, cotangents).busiest, p.cost)
-       for p in plans],
+      [Plan(int(p.size), profile(p, cotangents).busiest, p.cost, window)
+       for group, window in [(plans, 0), (fillers, solver.WINDOW)]
+       for p in group],
       profile(plans[0], []).at(int(backward.argmax()) if backward.any() else 0),
       problem.cost[np.isfinite(problem.cost)].sum(), varied_out)
 
