@@ -1,9 +1,13 @@
-"""How tracing time grows with the program, for each feature that adds to it."""
+"""How tracing time grows with the program, for each feature that adds to it.
+
+Arguments name the sections to run, such as `peak_budgets`.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 import functools
+import sys
 import time
 from typing import Any
 
@@ -11,9 +15,10 @@ import jax
 from jax._src import config
 import jax.numpy as jnp
 
+from architectures import ATTENTION, Model, stack
 import measure
-import workloads
 
+case = functools.partial
 policies = jax.checkpoint_policies
 
 
@@ -25,13 +30,15 @@ def compare(title: str, cases: dict[str, Callable], rounds: int = 3) -> None:
                                for name, s in seconds.items()), flush=True)
 
 
-def trace_stack(blocks: int, policy: Any = None, name: str = "gpt") -> None:
+def trace(model: Model, policy: Any = None, jit_blocks: bool = False) -> None:
   """Without a policy, each block has a checkpoint. With one, the whole does."""
-  block, params, x, key = workloads.abstract(workloads.WORKLOADS[name])
-  model = functools.partial(workloads.unrolled,
-                            block if policy else jax.checkpoint(block))
-  model = jax.checkpoint(model, policy=policy) if policy else model
-  jax.jit(measure.training_step(model)).trace([params] * blocks, x, key)
+  def wrap(block: Callable) -> Callable:
+    uncached = lambda *args: block(*args)
+    layer = jax.jit(uncached) if jit_blocks else uncached
+    return layer if policy else jax.checkpoint(layer)
+  f = model.build(wrap)
+  f = jax.checkpoint(f, policy=policy) if policy else f
+  jax.jit(measure.training_step(f)).trace(*model.args)
 
 
 def lower_nested(remat3: bool) -> None:
@@ -61,23 +68,41 @@ def halves(keys: jax.Array) -> Any:
   return draw(keys[::2]), draw(keys[1::2])
 
 
-def main() -> None:
-  case = functools.partial
+def saved_budgets() -> None:
   saved = policies.memory_budget(fraction=0.3)
-  compare("48 blocks", {"dots": case(trace_stack, 48, policies.dots_saveable),
-                        "fraction": case(trace_stack, 48, saved)})
-  compare("fraction", {f"{n} blocks": case(trace_stack, n, saved)
+  compare("48 blocks", {
+      "dots": case(trace, stack("gpt", 48), policies.dots_saveable),
+      "fraction": case(trace, stack("gpt", 48), saved)})
+  compare("fraction", {f"{n} blocks": case(trace, stack("gpt", n), saved)
                        for n in (48, 480)}, rounds=1)
-  peak = lambda n: policies.memory_budget(peak_bytes=n * 8 * measure.MIB)
-  for name in "gpt", "llama":
-    compare(f"48 {name} blocks", {
-        "each block": case(trace_stack, 48, None, name),
-        "peak_bytes": case(trace_stack, 48, peak(48), name),
-        "one plain": case(trace_stack, 48, policies.nothing_saveable, name)})
-  compare("peak_bytes", {f"{n} blocks": case(trace_stack, n, peak(n))
-                         for n in (48, 480)}, rounds=1)
+
+
+def peak_budgets() -> None:
+  within = lambda mib: policies.memory_budget(peak_bytes=mib * measure.MIB)
+  def against_each_block(title: str, model: Model, mib: int, **how: Any
+                         ) -> None:
+    compare(title, {"each block": case(trace, model, **how),
+                    "peak_bytes": case(trace, model, within(mib), **how)}, 9)
+
+  llama = functools.partial(stack, "llama", batch=4, seq=1024, **ATTENTION)
+  against_each_block("48 Llama blocks", llama(48), 1200)
+  against_each_block("48 GPT blocks", stack("gpt", 48), 384)
+  against_each_block("48 convolution blocks", stack("conv", 48), 96)
+  against_each_block("48 ODE blocks", stack("ode", 48), 4)
+  against_each_block("jitted Llama blocks", llama(48), 1200, jit_blocks=True)
+  against_each_block("scanned Llama blocks", llama(48, scan=True), 1200)
+  with config.remat3(True):
+    against_each_block("Llama blocks under remat3", llama(48), 1200)
+  compare("peak_bytes", {f"{n} blocks": case(trace, llama(n), within(25 * n))
+                         for n in (48, 480)})
+
+
+def nesting() -> None:
   compare("depth 12", {"default": case(lower_nested, False),
                        "remat3": case(lower_nested, True)})
+
+
+def key_reuse() -> None:
   for f, n in (dropout_layers, 50), (each_index, 1000), (halves, 10**6):
     compare(f"key reuse, {f.__name__}", {
         f"{n:,}": case(checked, f, n), f"{10 * n:,}": case(checked, f, 10 * n),
@@ -85,4 +110,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-  main()
+  for section in saved_budgets, peak_budgets, nesting, key_reuse:
+    if section.__name__ in sys.argv or len(sys.argv) == 1:
+      section()

@@ -167,7 +167,8 @@ def _rule(x: Any) -> Hashable:
   Each call of a function with a custom derivative wraps its rules anew.
   """
   if isinstance(x, lu.WrappedFun):
-    return _rule(getattr(x.f, "_staged_rule", x.f)), _rule(x.transforms), x.params
+    rule = getattr(x.f, "_staged_rule", x.f)
+    return _rule(rule), _rule(x.transforms), x.params
   if isinstance(x, util.Unhashable):
     return _rule(x.val)
   if type(x) in (tuple, list):
