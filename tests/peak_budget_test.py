@@ -13,7 +13,6 @@
 # limitations under the License.
 
 import functools
-import itertools
 
 from absl.testing import absltest, parameterized
 import hypothesis as hp
