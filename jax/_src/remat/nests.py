@@ -16,7 +16,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 import contextlib
 import math
 from typing import Any, NamedTuple, Protocol
@@ -132,7 +132,7 @@ def _without_consts(jaxpr: core.Jaxpr) -> core.Jaxpr:
 
 
 @contextlib.contextmanager
-def _context_inside(eqn: core.JaxprEqn) -> Iterator[None]:
+def _context_inside(eqn: core.JaxprEqn) -> Generator[None]:
   with eqn.ctx.manager, contextlib.ExitStack() as stack:
     if eqn.primitive is shard_map.shard_map_p:
       axes = eqn.params["mesh"], eqn.params["newly_manual_axes"]
