@@ -139,4 +139,15 @@ MODELS: dict[str, Callable[[], Model]] = {
     "gpt, scanned": lambda: stack("gpt", 8, scan=True, batch=8, seq=512,
                                   **ATTENTION),
     "gpt": lambda: stack("gpt", 6, batch=4, seq=1024, **ATTENTION),
-    "u-net": unet}
+    "u-net": unet,
+    # The estimate was not fitted on these.
+    "llama, wide": lambda: stack("llama", 6, batch=2, seq=2048, width=1024,
+                                 heads=16, kv_heads=4, dtype=jnp.bfloat16),
+    "llama, large batch": lambda: stack(
+        "llama", 4, batch=8, seq=1024, width=1024, heads=8, dtype=jnp.bfloat16),
+    "llama, float32": lambda: stack("llama", 4, batch=16, seq=384, width=768,
+                                    heads=12, kv_heads=4),
+    "gpt, wide": lambda: stack("gpt", 4, batch=16, seq=256, width=1024, heads=8,
+                               dtype=jnp.bfloat16),
+    "convolution, deep": lambda: stack("conv", 10, batch=16, size=48,
+                                       channels=256, dtype=jnp.bfloat16)}

@@ -26,6 +26,7 @@ from __future__ import annotations
 import bisect
 import collections
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -57,9 +58,15 @@ class _Buffer(NamedTuple):
   reusable: frozenset[int]  # The values whose memory it could take over.
 
 
+class _Working(NamedTuple):
+  nbytes: int
+  span: range
+  waited: bool  # For another segment to run, so it has left the chip.
+
+
 class Profile(NamedTuple):
   used: np.ndarray  # The bytes of the stored values, at each operation.
-  working: list[tuple[int, range]]  # Those values, apart from loops' stacks.
+  working: list[_Working]  # Those values, apart from loops' stacks.
   ops: Sequence[Op]
 
   def at(self, op: int) -> Footprint:
@@ -67,9 +74,12 @@ class Profile(NamedTuple):
     inside = self._segments(op)
     def is_inside(i: int) -> bool:
       return self._segments(i)[:len(inside)] == inside
-    return Footprint.of(int(self.used[op]), [
-        n for n, span in self.working
-        if op in span and (is_inside(span[0]) or is_inside(span[-1]))])
+    live = [w for w in self.working if op in w.span
+            and (is_inside(w.span[0]) or is_inside(w.span[-1]))]
+    # A buffer that waited gets no room on the chip, but can crowd others off.
+    return max((Footprint.of(int(self.used[op]), [w.nbytes for w in group])
+                for group in (live, [w for w in live if not w.waited])),
+               key=lambda footprint: footprint.estimate)
 
   def _segments(self, op: int) -> list[core.JaxprEqn]:
     return _barriers(self.ops[op]) if op < len(self.ops) else []
@@ -80,11 +90,13 @@ class Profile(NamedTuple):
 
 
 def profile(graph: Graph, ops: Sequence[int], free: Collection[Node],
-            loaded: Collection[int] = ()) -> Profile:
+            loaded: Collection[int] = (), waited: Collection[int] = ()
+            ) -> Profile:
   """The memory that the graph needs, if only ``ops`` run.
 
   Memory is taken by what ``ops`` compute, apart from ``free``, and by the
-  ``loaded`` values, which are there from the start.
+  ``loaded`` values, which are there from the start. ``waited`` are those of
+  them that were kept while other segments ran.
   """
   made_in = {x: graph.ops[i] for i in ops for x in graph.ops[i].outputs}
   buffers, reads = _fuse(graph, ops, made_in)
@@ -107,9 +119,24 @@ def profile(graph: Graph, ops: Sequence[int], free: Collection[Node],
     change[span.start] += size(x)
     change[span.stop] -= size(x)
   is_stack = lambda op: op and not op.eqn and not op.inside
-  working = [(size(x), span) for x, span in spans.items()
+  waited = {*waited, *_saved_for_later_segments(graph, spans)}
+  working = [_Working(size(x), span, x in waited) for x, span in spans.items()
              if not is_stack(made_in.get(x))]
   return Profile(change.cumsum(), working, graph.ops)
+
+
+def _saved_for_later_segments(graph: Graph, spans: Mapping[int, range]
+                              ) -> Iterator[int]:
+  """The values of the forward pass that outlast the first segment to run."""
+  segments = map(_barriers, graph.ops)
+  start = 0
+  for segment, ops in itertools.groupby(segments, lambda nested: nested[:1]):
+    stop = start + len(list(ops))
+    if segment:
+      yield from (x for x, span in spans.items()
+                  if span.start < start and span.stop > stop)
+      return
+    start = stop
 
 
 def _unfusible(graph: Graph, ops: Sequence[int], made_in: Mapping[int, Op]

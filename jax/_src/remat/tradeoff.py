@@ -90,9 +90,10 @@ def solve(jaxpr: core.Jaxpr, varied: Sequence[bool], free: Sequence[bool],
   outside = {x for x, f in zip(graph.outputs, partition_list(varied, free)[1])
              if f and x is not None}
   def profile(plan: solver.Plan, loaded: list[int]) -> peak.Profile:
+    saved = np.flatnonzero(plan.saved).tolist()
     return peak.profile(
         graph, np.flatnonzero(backward | plan.recomputed).tolist(), outside,
-        [*np.flatnonzero(plan.saved).tolist(), *loaded])
+        [*saved, *loaded], waited=() if in_loop else saved)  # Rows are copied.
 
   plans = solver.frontier(problem, _MAX_PLANS)
   fillers = solver.gap_fillers(problem, plans) if in_loop else []
