@@ -62,6 +62,7 @@ class _Working(NamedTuple):
   nbytes: int
   span: range
   waited: bool  # For another segment to run, so it has left the chip.
+  gap: int  # The bytes that saving it leaves unusable.
 
 
 class Profile(NamedTuple):
@@ -76,8 +77,9 @@ class Profile(NamedTuple):
       return self._segments(i)[:len(inside)] == inside
     live = [w for w in self.working if op in w.span
             and (is_inside(w.span[0]) or is_inside(w.span[-1]))]
+    used = int(self.used[op]) + max((w.gap for w in live), default=0)
     # A buffer that waited gets no room on the chip, but can crowd others off.
-    return max((Footprint.of(int(self.used[op]), [w.nbytes for w in group])
+    return max((Footprint.of(used, [w.nbytes for w in group])
                 for group in (live, [w for w in live if not w.waited])),
                key=lambda footprint: footprint.estimate)
 
@@ -90,12 +92,12 @@ class Profile(NamedTuple):
 
 
 def profile(graph: Graph, ops: Sequence[int], free: Collection[Node],
-            loaded: Collection[int] = (), waited: Collection[int] = ()
+            loaded: Collection[int] = (), saved: Collection[int] = ()
             ) -> Profile:
   """The memory that the graph needs, if only ``ops`` run.
 
   Memory is taken by what ``ops`` compute, apart from ``free``, and by the
-  ``loaded`` values, which are there from the start. ``waited`` are those of
+  ``loaded`` values, which are there from the start. ``saved`` are those of
   them that were kept while other segments ran.
   """
   made_in = {x: graph.ops[i] for i in ops for x in graph.ops[i].outputs}
@@ -119,24 +121,44 @@ def profile(graph: Graph, ops: Sequence[int], free: Collection[Node],
     change[span.start] += size(x)
     change[span.stop] -= size(x)
   is_stack = lambda op: op and not op.eqn and not op.inside
-  waited = {*waited, *_saved_for_later_segments(graph, spans)}
-  working = [_Working(size(x), span, x in waited) for x, span in spans.items()
-             if not is_stack(made_in.get(x))]
+  first = _first_segment(graph)
+  outlasting = lambda op: {*saved, *(x for x, span in spans.items()
+                                     if span.start < first.start and op in span)}
+  waited = outlasting(first.stop)
+  gaps = _gaps(graph, outlasting(first.start))
+  working = [_Working(size(x), span, x in waited, gaps.get(x, 0))
+             for x, span in spans.items() if not is_stack(made_in.get(x))]
   return Profile(change.cumsum(), working, graph.ops)
 
 
-def _saved_for_later_segments(graph: Graph, spans: Mapping[int, range]
-                              ) -> Iterator[int]:
-  """The values of the forward pass that outlast the first segment to run."""
-  segments = map(_barriers, graph.ops)
-  start = 0
-  for segment, ops in itertools.groupby(segments, lambda nested: nested[:1]):
-    stop = start + len(list(ops))
+def _first_segment(graph: Graph) -> range:
+  """The operations of the first checkpoint in the backward pass, if any."""
+  for segment, ops in itertools.groupby(
+      range(len(graph.ops)), lambda i: _barriers(graph.ops[i])[:1]):
     if segment:
-      yield from (x for x, span in spans.items()
-                  if span.start < start and span.stop > stop)
-      return
-    start = stop
+      first, *rest = ops
+      return range(first, first + 1 + len(rest))
+  return range(0)
+
+
+def _gaps(graph: Graph, saved: Collection[int]) -> dict[int, int]:
+  """The room that is lost beside a large saved value, such as a softmax.
+
+  If its source had to be stored too, as for a reduction, that is freed once it
+  has been placed, and smaller buffers split the hole.
+  """
+  is_large = lambda x: graph.values[x].nbytes > ON_CHIP_BUFFER
+  if not any(map(is_large, saved)):
+    return {}
+  after_stored: set[int] = set()
+  for op in graph.ops:
+    if op.eqn and not costs.flops(op.eqn) and (
+        op.eqn.primitive.name not in _ALIASES) and any(
+            x in after_stored or is_large(x) and not _fuses(op)
+            for x in op.inputs):
+      after_stored.update(op.outputs)
+  return {x: graph.values[x].nbytes for x in saved
+          if is_large(x) and x in after_stored}
 
 
 def _unfusible(graph: Graph, ops: Sequence[int], made_in: Mapping[int, Op]

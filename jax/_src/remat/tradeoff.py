@@ -93,7 +93,7 @@ def solve(jaxpr: core.Jaxpr, varied: Sequence[bool], free: Sequence[bool],
     saved = np.flatnonzero(plan.saved).tolist()
     return peak.profile(
         graph, np.flatnonzero(backward | plan.recomputed).tolist(), outside,
-        [*saved, *loaded], waited=() if in_loop else saved)  # Rows are copied.
+        [*saved, *loaded], saved=() if in_loop else saved)  # Rows are copied.
 
   plans = solver.frontier(problem, _MAX_PLANS)
   fillers = solver.gap_fillers(problem, plans) if in_loop else []
