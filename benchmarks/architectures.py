@@ -140,7 +140,6 @@ MODELS: dict[str, Callable[[], Model]] = {
                                   **ATTENTION),
     "gpt": lambda: stack("gpt", 6, batch=4, seq=1024, **ATTENTION),
     "u-net": unet,
-    # The estimate was not fitted on these.
     "llama, wide": lambda: stack("llama", 6, batch=2, seq=2048, width=1024,
                                  heads=16, kv_heads=4, dtype=jnp.bfloat16),
     "llama, large batch": lambda: stack(

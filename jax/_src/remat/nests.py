@@ -38,6 +38,7 @@ from jax._src.remat.segments import nbytes
 from jax._src.util import partition_list
 
 _MAX_PLANS = 48
+_SWEEP_CARRIES = 6  # What a checkpointed scan holds beside its checkpoints.
 
 
 class Body(Protocol):
@@ -96,7 +97,7 @@ class Nest:
       counts = np.geomspace(math.log2(self.trips), self.trips // 2, 16)
       for n in np.unique(counts.astype(int)).tolist():
         runs = self.trips + Schedule(self.trips, n).num_actions
-        self.choices.append((0, (n + 3) * carry + lean.peak,
+        self.choices.append((0, (n + _SWEEP_CARRIES) * carry + lean.peak,
                              self.trips * lean.cost + runs * self.forward_cost,
                              Inside(self, 0, n)))
 

@@ -36,8 +36,10 @@ from jax._src.remat import costs
 from jax._src.remat import jaxprs
 from jax._src.remat.footprint import ON_CHIP_BUFFER, Footprint
 from jax._src.remat.graph import Graph, Node, Op
+from jax._src.util import weakref_lru_cache
 
 _ALIASES = "optimization_barrier", "remat_transfer", "device_put"
+_CLOSED_LOOPS = "while", "checkpointed_scan"  # A graph does not open these.
 
 
 def _fuses(op: Op) -> bool:
@@ -120,6 +122,10 @@ def profile(graph: Graph, ops: Sequence[int], free: Collection[Node],
   for x, span in spans.items():
     change[span.start] += size(x)
     change[span.stop] -= size(x)
+  for i in ops:
+    if (eqn := graph.ops[i].eqn) and eqn.primitive.name in _CLOSED_LOOPS:
+      inner = max(map(_nbytes_inside, jaxprs.called(eqn)))
+      change[i:i + 2] += inner, -inner
   is_stack = lambda op: op and not op.eqn and not op.inside
   first = _first_segment(graph)
   outlasting = lambda op: {*saved, *(x for x, span in spans.items()
@@ -129,6 +135,17 @@ def profile(graph: Graph, ops: Sequence[int], free: Collection[Node],
   working = [_Working(size(x), span, x in waited, gaps.get(x, 0))
              for x, span in spans.items() if not is_stack(made_in.get(x))]
   return Profile(change.cumsum(), working, graph.ops)
+
+
+def of_program(jaxpr: core.Jaxpr) -> Footprint:
+  """The busiest moment of ``jaxpr``, without its inputs and results."""
+  graph = Graph(jaxpr)
+  return profile(graph, range(len(graph.ops)), set(graph.outputs)).busiest
+
+
+@weakref_lru_cache
+def _nbytes_inside(body: core.Jaxpr) -> int:
+  return of_program(body).estimate
 
 
 def _first_segment(graph: Graph) -> range:
@@ -210,8 +227,10 @@ def _fuse(graph: Graph, ops: Sequence[int], made_in: Mapping[int, Op]
         is_stack = op.eqn is None and i in loop_of and op.inputs and (
             len(graph.values[x].loops) < len(graph.values[op.inputs[0]].loops))
         in_place = fuses or name in (None, "dynamic_update_slice", "scatter")
+        carries = frozenset(y for y in read if name in _CLOSED_LOOPS
+                            and graph.values[y].nbytes == nbytes)
         buffers[x] = _Buffer(loop_of[i].start if is_stack else i,
-                             read if in_place else frozenset())
+                             read if in_place else carries)
         reads[i] = read
   reads[len(graph.ops)] = frozenset().union(
       *(of(x) for x in graph.outputs if x is not None))

@@ -34,7 +34,6 @@ from jax._src.remat import peak
 from jax._src.remat import policies
 from jax._src.remat import problem
 from jax._src.remat import provenance
-from jax._src.remat.graph import Graph
 from jax._src.remat.offload import bytes_per_device
 from jax._src.remat.report_format import MemoryReport, Residual, Segment
 from jax._src.tree_util import tree_leaves, tree_map
@@ -78,11 +77,9 @@ def memory_report(f: Callable, /, *args: Any, **kwargs: Any) -> MemoryReport:
         jaxpr, [i >= num_saved for i in range(len(jaxpr.outvars))])
     step = pe.lower_jaxpr2(step) if step.is_high else step
     step, _ = pe.dce_jaxpr(step, True, instantiate=True)
-  graph = Graph(step)
-  profile = peak.profile(graph, range(len(graph.ops)), set(graph.outputs))
   return MemoryReport(
       residuals=residuals, segments=tuple(_segments(step, 1, ())),
-      peak_bytes=profile.busiest.estimate,
+      peak_bytes=peak.of_program(step).estimate,
       unused_names=_unused_names(jaxpr, {r.name for r in residuals}))
 
 
