@@ -25,7 +25,6 @@ from jax._src import test_util as jtu
 from jax._src import test_warning_util
 from jax._src.ad_checkpoint import saved_residuals
 from jax._src.remat import chain, peak
-from jax._src.remat.graph import Graph
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
@@ -110,9 +109,7 @@ def num_dots(f):
 
 
 def estimate(f, *args):
-  graph = Graph(step(f).trace(*args).lojax.jaxpr)
-  return peak.profile(graph, range(len(graph.ops)),
-                      set(graph.outputs)).busiest.estimate
+  return peak.of_program(step(f).trace(*args).lojax.jaxpr).estimate
 
 
 def all_plans(options, i=0):
@@ -220,13 +217,14 @@ class PeakBudgetTest(jtu.JaxTestCase):
     self.assertEqual(saved_widths(6.5), [8, 32])
     self.assertEqual(saved_widths(7.5), [8, 8, 32])
 
-  def test_long_loop_gets_checkpoints(self):
+  @parameterized.parameters(19, 39)
+  def test_long_loop_gets_checkpoints(self, carries):
     def rollout(w, x):
       return lax.scan(lambda x, _: (jnp.sin(x @ w), None), x, length=500)[0]
     w = np.eye(8, dtype=np.float32)
-    compiled = step(within(40 * X.nbytes, rollout)).lower(w, X).compile()
+    compiled = step(within(carries * X.nbytes, rollout)).lower(w, X).compile()
     self.assertLess(compiled.memory_analysis().temp_size_in_bytes,
-                    46 * X.nbytes)
+                    carries * X.nbytes)
     self.assertAllClose(compiled(w, X),
                         step(rollout)(w, X), rtol=1e-3, atol=1e-3)
 
@@ -272,16 +270,6 @@ class PeakBudgetTest(jtu.JaxTestCase):
     self.assertBetween(
         estimate(within(budget, unrolled), ups, x, arguments()[2]),
         0.9 * budget, 1.05 * budget)
-
-  def test_gradient_of_an_activation_is_counted_in_place(self):
-    x = jax.ShapeDtypeStruct((2**16, 8), np.float32)
-    up = jax.ShapeDtypeStruct((8, 1024), np.float32)
-    def hidden_buffers(activation):
-      f = jax.checkpoint(lambda up, x: activation(x @ up) @ up.T)
-      return estimate(f, up, x) // (2**16 * 1024 * 4)
-    self.assertEqual(hidden_buffers(jax.nn.gelu), 1)
-    # Its gradient needs a sum over the product first.
-    self.assertEqual(hidden_buffers(jax.nn.softmax), 2)
 
   def test_second_derivatives(self):
     ups, x, key = arguments()

@@ -26,13 +26,11 @@ from typing import NamedTuple
 ON_CHIP_BUFFER = 64 * 2**20
 # and this much of them in all.
 _ON_CHIP_TOTAL = 96 * 2**20
-# One larger buffer, up to this size, can fit too, and saves about half as much.
-_ON_CHIP_ALONE = 108 * 2**20
 # More than this many that fit only one at a time leave gaps, which undo it.
 _TURNS = 3
 # Counting on it for many small ones would gain little, and be wrong elsewhere.
 _SMALL_BUFFER = 8 * 2**20
-# With a large one off the chip, changes of layout add about this share of it.
+# With a larger buffer, changes of layout add about this share of it.
 _OVERHEAD = 0.15
 
 
@@ -53,12 +51,9 @@ class Footprint(NamedTuple):
   @property
   def estimate(self) -> int:
     on_chip, *others = self.largest or [0]
-    crowded = sum(n > _ON_CHIP_TOTAL / 2 for n in self.largest) > _TURNS
     if on_chip > ON_CHIP_BUFFER:
-      if on_chip <= _ON_CHIP_ALONE and not crowded:
-        return self.nbytes - on_chip // 2
       return self.nbytes + int(_OVERHEAD * on_chip)
-    if crowded:
+    if sum(n > _ON_CHIP_TOTAL / 2 for n in self.largest) > _TURNS:
       return self.nbytes
     for nbytes in others:
       if on_chip + nbytes <= _ON_CHIP_TOTAL:
