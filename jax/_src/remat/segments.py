@@ -99,16 +99,18 @@ def inline_wrappers(jaxpr: core.Jaxpr) -> core.Jaxpr:
     read = lambda x: env[x] if isinstance(x, core.Var) else x
     for eqn in map(pe.as_policies_see, body.eqns):
       invars = [read(x) for x in eqn.invars]
-      name_stack = scope + eqn.source_info.name_stack
+      source = eqn.source_info
+      if scope.stack:
+        source = source.replace(name_stack=scope + source.name_stack)
       if _is_wrapper(eqn):
-        outs = inline(jaxprs.bodies(eqn)[0], invars, name_stack)
+        outs = inline(jaxprs.bodies(eqn)[0], invars, source.name_stack)
       else:
         outs = [core.Var(v.aval) for v in eqn.outvars]
-        effects = {e.replace(input=read(e.input)) if hasattr(e, "input") else e  # type: ignore
-                   for e in eqn.effects}
-        eqns.append(eqn.replace(
-            invars=invars, outvars=outs, effects=effects,
-            source_info=eqn.source_info.replace(name_stack=name_stack)))
+        effects = eqn.effects and {
+            e.replace(input=read(e.input)) if hasattr(e, "input") else e  # type: ignore
+            for e in eqn.effects}
+        eqns.append(eqn.replace(invars=invars, outvars=outs, effects=effects,
+                                source_info=source))
       env.update(zip(eqn.outvars, outs))
     return [read(x) for x in body.outvars]
   outvars = inline(jaxpr, jaxpr.invars, source_info_util.NameStack())
