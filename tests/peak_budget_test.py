@@ -109,7 +109,7 @@ def num_dots(f):
 
 
 def estimate(f, *args):
-  return peak.of_program(step(f).trace(*args).lojax.jaxpr).estimate
+  return peak.estimate(step(f).trace(*args).lojax.jaxpr)
 
 
 def all_plans(options, i=0):

@@ -33,7 +33,7 @@ def array(*shape):
 
 def estimate(f, *args):
   step = jax.jit(jax.grad(lambda *args: (f(*args) ** 2).sum()))
-  return peak.of_program(step.trace(*args).lojax.jaxpr).estimate
+  return peak.estimate(step.trace(*args).lojax.jaxpr)
 
 
 def arguments(mib):
@@ -42,7 +42,7 @@ def arguments(mib):
 
 
 def hidden_buffers(f, mib):
-  return round(estimate(f, *arguments(mib)) / (mib * MIB))
+  return estimate(f, *arguments(mib)) / (mib * MIB)
 
 
 def layer(activation):
@@ -73,10 +73,10 @@ class PeakEstimateTest(jtu.JaxTestCase):
 
   def test_gradient_of_an_activation_is_counted_in_place(self):
     gelu = jax.checkpoint(layer(jax.nn.gelu))
-    self.assertEqual(hidden_buffers(gelu, 256), 1)
+    self.assertEqual(int(hidden_buffers(gelu, 256)), 1)
     # Its gradient needs a sum over the product first.
     softmax = jax.checkpoint(layer(jax.nn.softmax))
-    self.assertEqual(hidden_buffers(softmax, 256), 2)
+    self.assertEqual(int(hidden_buffers(softmax, 256)), 2)
 
   def test_large_saved_softmax_leaves_a_hole(self):
     self.assertEqual(loaded_buffers(jax.nn.softmax, 256, waited=True), 2)

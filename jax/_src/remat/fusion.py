@@ -102,11 +102,14 @@ def fuse(graph: Graph, ops: Sequence[int], made_in: Mapping[int, Op]
       else:
         is_stack = op.eqn is None and i in loop_of and op.inputs and (
             len(graph.values[x].loops) < len(graph.values[op.inputs[0]].loops))
-        in_place = fuses or name in (None, "dynamic_update_slice", "scatter")
-        carries = frozenset(y for y in read if name in CLOSED_LOOPS
-                            and graph.values[y].nbytes == nbytes)
-        buffers[x] = Buffer(loop_of[i].start if is_stack else i,
-                            read if in_place else carries)
+        if fuses or name in (None, "dynamic_update_slice", "scatter"):
+          reusable = read
+        elif name in CLOSED_LOOPS:  # A carry is updated in place.
+          reusable = frozenset(y for y in read
+                               if graph.values[y].nbytes == nbytes)
+        else:
+          reusable = frozenset()
+        buffers[x] = Buffer(loop_of[i].start if is_stack else i, reusable)
         reads[i] = read
   reads[len(graph.ops)] = frozenset().union(
       *(of(x) for x in graph.outputs if x is not None))

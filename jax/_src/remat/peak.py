@@ -100,7 +100,7 @@ def profile(graph: Graph, ops: Sequence[int], free: Collection[Node],
     change[span.stop] -= size(x)
   for i in ops:
     if (eqn := graph.ops[i].eqn) and eqn.primitive.name in fusion.CLOSED_LOOPS:
-      inner = max(map(_nbytes_inside, jaxprs.called(eqn)))
+      inner = max(map(estimate, jaxprs.called(eqn)))
       change[i:i + 2] += inner, -inner
   is_stack = lambda op: op and not op.eqn and not op.inside
   first = _first_segment(graph)
@@ -114,15 +114,12 @@ def profile(graph: Graph, ops: Sequence[int], free: Collection[Node],
   return Profile(change.cumsum(), working, graph.ops)
 
 
-def of_program(jaxpr: core.Jaxpr) -> Footprint:
-  """The busiest moment of ``jaxpr``, without its inputs and results."""
-  graph = Graph(jaxpr)
-  return profile(graph, range(len(graph.ops)), set(graph.outputs)).busiest
-
-
 @weakref_lru_cache
-def _nbytes_inside(body: core.Jaxpr) -> int:
-  return of_program(body).estimate
+def estimate(jaxpr: core.Jaxpr) -> int:
+  """The peak bytes of ``jaxpr``, without its inputs and results."""
+  graph = Graph(jaxpr)
+  whole = profile(graph, range(len(graph.ops)), set(graph.outputs))
+  return whole.busiest.estimate
 
 
 def _first_segment(graph: Graph) -> range:

@@ -79,7 +79,7 @@ def memory_report(f: Callable, /, *args: Any, **kwargs: Any) -> MemoryReport:
     step, _ = pe.dce_jaxpr(step, True, instantiate=True)
   return MemoryReport(
       residuals=residuals, segments=tuple(_segments(step, 1, ())),
-      peak_bytes=peak.of_program(step).estimate,
+      peak_bytes=peak.estimate(step),
       unused_names=_unused_names(jaxpr, {r.name for r in residuals}))
 
 
