@@ -1,6 +1,6 @@
-"""Device and host memory of offloaded stacks of layers, compiled for a TPU.
+"""Device and host memory of offloaded stacks of layers, compiled for an H100.
 
-Needs libtpu. Exits with 1 if a layout does not compile, or is over its limit.
+Exits with 1 if a layout does not compile, or is over its limit.
 It uses only stock's API, so that it can measure stock too.
 """
 
@@ -46,15 +46,15 @@ def offloaded(body: Callable, **options: Any) -> Callable:
 
 # The model, the leading axes of its weights, and the most device MiB allowed.
 LAYOUTS = {
-    "flat": (offloaded(layer), (48,), 9),
-    "nested": (scanned(offloaded(layer)), (16, 3), 32),
-    "cond": (offloaded(optional(layer)), (48,), 16),
-    "scalar": (offloaded(scalar_layer), (12,), 256),
-    "unrolled twice": (offloaded(layer, unroll=2), (48,), 24),
-    "scan in cond": (optional(offloaded(layer)), (48,), 16),
-    "scan in cond in scan": (scanned(optional(offloaded(layer))), (4, 12), 32),
+    "flat": (offloaded(layer), (48,), 26),
+    "nested": (scanned(offloaded(layer)), (16, 3), 26),
+    "cond": (offloaded(optional(layer)), (48,), 44),
+    "scalar": (offloaded(scalar_layer), (12,), 130),
+    "unrolled twice": (offloaded(layer, unroll=2), (48,), 44),
+    "scan in cond": (optional(offloaded(layer)), (48,), 26),
+    "scan in cond in scan": (scanned(optional(offloaded(layer))), (4, 12), 38),
     "three scans and a cond": (
-        scanned(scanned(offloaded(optional(layer)))), (2, 4, 6), 80)}
+        scanned(scanned(offloaded(optional(layer)))), (2, 4, 6), 96)}
 
 
 def main() -> None:
@@ -65,7 +65,7 @@ def main() -> None:
     args = [jax.ShapeDtypeStruct(shape, "float32")
             for shape in ((*leading, 128, 128), (16384, 128))]
     try:
-      memory = compiled_memory(step, *args, tpu=True)
+      memory = compiled_memory(step, *args, platform="gpu")
     except jax.errors.JaxRuntimeError:
       print(f"| {name} | does not compile | |")
       failed = True

@@ -1,7 +1,7 @@
 """`peak_bytes` against a checkpoint on each block, on other architectures.
 
 The budgets are the peaks of two placements by hand, and their mean. Compiles
-for a TPU, so it needs libtpu. Arguments name the models to run.
+for an H100. Arguments name the models to run.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ policies = jax.checkpoint_policies
 
 def point(f: Callable, model: Model) -> tuple[int, float]:
   memory = measure.compiled_memory(measure.training_step(f), *model.args,
-                                   tpu=True)
+                                   platform="gpu")
   return (round(memory.temp_size_in_bytes / MIB),
           measure.recomputed_share(f, model.build(lambda b: b), *model.args))
 

@@ -1,6 +1,6 @@
 """One checkpoint with `peak_bytes` against checkpoints placed by hand.
 
-Compiles for a TPU, so it needs libtpu. Draws docs/peak-budget.svg.
+Compiles for an H100. Draws docs/peak-budget.svg.
 """
 
 from __future__ import annotations
@@ -29,7 +29,8 @@ def main() -> None:
 
   def point(name: str, f: Callable) -> tuple[float, float]:
     step = measure.training_step(f)
-    peak = measure.compiled_memory(step, *args, tpu=True).temp_size_in_bytes
+    peak = measure.compiled_memory(step, *args,
+                                   platform="gpu").temp_size_in_bytes
     share = measure.recomputed_share(f, model, *args)
     estimate = memory_report(f, *args).peak_bytes
     print(f"| {name} | {peak / MIB:.0f} | {estimate / MIB:.0f} | {share:.2f} |",
@@ -54,7 +55,7 @@ def main() -> None:
     axes.annotate(name, (peak, share), (6 if peak < 600 else -6, 4),
                   textcoords="offset points",
                   ha="left" if peak < 600 else "right")
-  axes.set(xlabel="peak as compiled for a TPU v5e (MiB)", xlim=(0, None),
+  axes.set(xlabel="peak as compiled for an H100 (MiB)", xlim=(0, None),
            ylabel="recomputed (forward passes)", ylim=(-0.05, 1.1))
   axes.legend(loc="center right")
   measure.save_figure(figure, "peak-budget.svg")

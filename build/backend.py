@@ -20,7 +20,8 @@ from shell import ForkError
 
 _SDIST_FILES = ("pyproject.toml", "README.md", "CHANGELOG.md", "LICENSE",
                 ".python-version", "build/*.py", "examples/*.py",
-                "benchmarks/*.py", "docs/*.*", "tests/**/*.py")
+                "benchmarks/*.py", "docs/*.*", "tests/**/*.py",
+                "tests/**/*.json", "patches/borrowed")
 _WHEEL = (b"Wheel-Version: 1.0\nGenerator: jax-remat\nRoot-Is-Purelib: true\n"
           b"Tag: py3-none-any\n")
 
@@ -85,6 +86,10 @@ def write_sdist(project: Project, release: Release, folder: Path) -> Path:
   files = {path.relative_to(root).as_posix(): path.read_bytes()
            for pattern in _SDIST_FILES for path in root.glob(pattern)}
   files.update(series.dump(series.load(root)))
+  # The metadata is JAX's, and names its licence files.
+  files.update((name.removeprefix("licenses/"), data)
+               for name, data in release.dist_info().items()
+               if name.startswith("licenses/"))
   files["PKG-INFO"] = _metadata(project, release)
   sdist = folder / f"jax-{project.version}.tar.gz"
   with _whole_or_absent(sdist) as path, tarfile.open(path, "w:gz") as archive:

@@ -7,7 +7,7 @@ from pathlib import Path
 import environment
 from project import Project
 import series
-from shell import ForkError, Git, run
+from shell import ForkError, run
 from worktree import WorkTree
 
 
@@ -16,6 +16,9 @@ def newest_sources(project: Project) -> Path | None:
   tree = WorkTree(project)
   if not (what := tree.unsaved()):
     return None
+  if tree.git.busy() or tree.pin() != project.pin:
+    raise ForkError(f"{project.tree} is being rebased. Finish that and run "
+                    "`python3 build/fork.py save`, which also moves jaxlib.")
   if tree.behind():
     raise ForkError("Both the work tree and the saved series have changed. "
                     "Run `python3 build/fork.py save` to bring them together.")
@@ -53,24 +56,3 @@ def lint(project: Project, python: Path) -> None:
         "--python-interpreter-path", python, "--use-ignore-files=false",
         *(f"--search-path={path}" for path in sorted(search)),
         *modules, *scripts, cwd=tree, failure="pyrefly found errors.")
-
-
-def check_topics(project: Project, python: Path, names: list[str]) -> None:
-  """Checks that each topic imports and passes its tests without later ones."""
-  topics = series.load(project.root)
-  if unknown := set(names) - {topic.name for topic in topics}:
-    raise ForkError(f"There is no topic {', '.join(sorted(unknown))}.")
-  with series.assembled(environment.release(project), []) as tree:
-    for topic in topics:
-      series.apply(topic, Git(tree))
-      if names and topic.name not in names:
-        continue
-      print(f"== {topic.name}", flush=True)
-      env = environment.variables(tree)
-      run(python, "-B", "-c", "import jax", cwd=tree, env=env,
-          failure=f"JAX does not import at topic {topic.name}.")
-      if not topic.tests:
-        raise ForkError(f"Topic {topic.name} has no tests of its own.")
-      run(python, "-B", "-m", "pytest", "-q", "-c", project.pyproject,
-          *topic.tests, cwd=tree, env=env,
-          failure=f"The tests of {topic.name} need a later topic, or fail.")

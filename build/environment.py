@@ -97,3 +97,14 @@ def install(project: Project, with_tools: bool = True) -> Path:
   if with_tools:
     require("tools", *project.settings["dependency-groups"]["test"])
   return interpreter
+
+
+def gpu_compiler(project: Project) -> Path:
+  """XLA's compiler for GPUs, apart, so that only benchmarks load it."""
+  folder = project.work / "gpu-compiler"
+  packages = project.settings["dependency-groups"]["gpu-compiler"]
+  def step() -> None:
+    print("Installing the GPU compiler", flush=True)
+    _pip_install(project, "--upgrade", "--target", folder, *packages)
+  _once(folder / "installed", digest(packages), step)
+  return folder

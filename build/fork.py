@@ -10,6 +10,7 @@ import argparse
 from pathlib import Path
 
 import backend
+import borrowed
 import checks
 import environment
 from project import Project
@@ -17,6 +18,7 @@ import rebase
 import series
 from shell import ForkError, require_git, run
 import submit
+import topic_checks
 import upstream
 from worktree import WorkTree
 
@@ -33,6 +35,15 @@ def demo(project: Project, args: argparse.Namespace) -> None:
 def test(project: Project, args: argparse.Namespace) -> None:
   """Install the fork and run the tests. Extra arguments go to pytest."""
   checks.test(project, environment.install(project), args.pytest)
+
+
+def benchmark(project: Project, args: argparse.Namespace) -> None:
+  """Run a script with the fork and a GPU compiler, which needs no GPU."""
+  python = environment.install(project)
+  paths = checks.newest_sources(project), environment.gpu_compiler(project)
+  run(python, args.script, *args.arguments, failure="The benchmark failed.",
+      env={"JAX_PLATFORMS": "cpu",
+           **environment.variables(*filter(None, paths))})
 
 
 def lint(project: Project, args: argparse.Namespace) -> None:
@@ -70,22 +81,22 @@ def check(project: Project, args: argparse.Namespace) -> None:
 
 
 def check_topics(project: Project, args: argparse.Namespace) -> None:
-  """Import JAX and run each topic's tests, with no later topic applied."""
+  """Prove that each topic works with the topics that it needs, and no fewer."""
   WorkTree(project).require_saved()
-  checks.check_topics(project, environment.install(project), args.topic)
+  topic_checks.check(project, environment.install(project), args.topic)
 
 
 def export(project: Project, args: argparse.Namespace) -> None:
   """Write one numbered patch per topic, for `git am`."""
   WorkTree(project).require_saved()
-  print(*submit.export(project, args.folder), sep="\n")
+  print(*submit.export(project, args.folder, args.topic), sep="\n")
 
 
 def apply(project: Project, args: argparse.Namespace) -> None:
   """Put the series on a new branch of a clone of JAX."""
   WorkTree(project).require_saved()
-  submit.apply(project, args.clone.resolve(), args.branch)
-  print(f"The series is on branch {args.branch} of {args.clone}.")
+  submit.apply(project, args.clone.resolve(), args.branch, args.topic)
+  print(f"The commits are on branch {args.branch} of {args.clone}.")
 
 
 def upstream_tests(project: Project, args: argparse.Namespace) -> None:
@@ -109,23 +120,36 @@ def move(project: Project, args: argparse.Namespace) -> None:
   rebase.rebase(project, args.version)
 
 
+def accept_borrowed(project: Project, args: argparse.Namespace) -> None:
+  """Record JAX's private definitions that the series relies on, as they are."""
+  WorkTree(project).require_saved()
+  names = borrowed.accept(project, environment.release(project))
+  print("\n".join(f"accepted {name}" for name in names) or "Nothing changed.")
+
+
 def _parser() -> argparse.ArgumentParser:
   parser = argparse.ArgumentParser(description=__doc__)
   commands = parser.add_subparsers(required=True, metavar="command")
   sub = {}
-  for command in (demo, test, lint, wheel, edit, save, check, check_topics,
-                  export, apply, upstream_tests, move):
+  for command in (demo, test, benchmark, lint, wheel, edit, save, check,
+                  check_topics, export, apply, upstream_tests, move,
+                  accept_borrowed):
     name = "rebase" if command is move else command.__name__.replace("_", "-")
     sub[command] = commands.add_parser(
         name, help=command.__doc__, description=command.__doc__,
         allow_abbrev=False)
     sub[command].set_defaults(command=command)
+  sub[benchmark].add_argument("script", type=Path)
+  sub[benchmark].add_argument("arguments", nargs=argparse.REMAINDER)
   sub[wheel].add_argument("folder", type=Path, nargs="?", help="default: dist")
   sub[save].add_argument("--into", metavar="TOPIC",
                          help="the topic that uncommitted edits belong to")
   sub[check_topics].add_argument("topic", nargs="*", help="default: all")
   sub[export].add_argument("folder", type=Path)
   sub[apply].add_argument("clone", type=Path)
+  for command in export, apply:
+    sub[command].add_argument(
+        "topic", nargs="*", help="taken with those that it needs; default: all")
   sub[apply].add_argument("--branch", default="remat", help="default: remat")
   sub[upstream_tests].add_argument("folder", type=Path, help="JAX's tests/")
   sub[move].add_argument("version")

@@ -2,11 +2,30 @@
 
 from __future__ import annotations
 
+import re
+
+import borrowed
 import environment
 from project import Project
+from release import Release
 import series
 from shell import ForkError
 from worktree import WorkTree
+
+
+def _offered(release: Release) -> set[str]:
+  """Its flags, its public modules, and the names that those export."""
+  files = release.read("jax")
+  flags = re.findall(r"""_state\(\s*(?:name=)?['"](\w+)""",
+                     files.get("_src/config.py", b"").decode())
+  names = {f"flag {flag}" for flag in flags}
+  for path, source in files.items():
+    module = f"jax/{path}".removesuffix(".py").removesuffix("/__init__")
+    if path.endswith(".py") and "/_" not in module:
+      module = module.replace("/", ".")
+      exported = re.findall(r"\b([a-zA-Z]\w*) as \1\b", source.decode())
+      names.update([module, *(f"{module}.{name}" for name in exported)])
+  return names
 
 
 def rebase(project: Project, version: str) -> None:
@@ -14,8 +33,13 @@ def rebase(project: Project, version: str) -> None:
   tree = WorkTree(project)
   tree.require_saved()
   tree.edit()
+  release = environment.release(project, version)
+  for name in sorted(_offered(environment.release(project)) - _offered(release)):
+    print(f"removed from JAX: {name}")
+  for name in borrowed.changed(project, release):
+    print(f"borrowed, and changed: {name}")
   conflicts = []
-  with series.committed(environment.release(project, version), []) as trial:
+  with series.committed(release, []) as trial:
     tree.git("fetch", "--quiet", trial.path, "HEAD")
     trial("fetch", "--quiet", tree.git.path, "HEAD")
     # A real rebase stops at its first conflict; this trial sees them all.
@@ -25,7 +49,9 @@ def rebase(project: Project, version: str) -> None:
         conflicts.append(name)
         verdict = "CONFLICT in " + ", ".join(files)
         trial("reset", "--quiet", "--hard")
-        trial.attempt("cherry-pick", "--no-commit", "-Xtheirs", commit)
+        trial.attempt(
+            "-c", "merge.imports.driver=git merge-file --theirs %A %O %B",
+            "cherry-pick", "--no-commit", "-Xtheirs", commit)
       elif not trial.paths("diff", "--cached", "--name-only"):
         verdict = "EMPTY: the release has all of it, so it is dropped"
       elif (tree.changed(commit, "--diff-filter=a") and not trial.paths(

@@ -2,17 +2,19 @@
 
 ``patches/series`` names the topics in order. Indented under each are the new
 modules, tests and docs that it owns. ``patches/<topic>.patch`` holds its commit
-message, a line ``---``, and its edits to upstream files.
+message, a line ``---``, and its edits to upstream files. A line ``Needs: a, b``
+in the message names the earlier topics that it cannot do without.
 """
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 import contextlib
 import dataclasses
 from pathlib import Path, PurePosixPath
 import re
 import tempfile
+import textwrap
 
 from release import Release, write_files
 from shell import ForkError, Git
@@ -45,6 +47,36 @@ class Topic:
   @property
   def tests(self) -> list[str]:
     return [path for path in self.files if path.endswith("_test.py")]
+
+  @property
+  def needs(self) -> list[str]:
+    lines = re.findall(r"(?m)^Needs:(.*)", self.message)
+    return re.findall(r"[^\s,]+", " ".join(lines))
+
+  @property
+  def example(self) -> str | None:
+    """The indented program in a fix's message, which fails without the fix."""
+    block = re.search(r"(?m)^    (import|from) .*\n(    .*\n)*", self.message)
+    return textwrap.dedent(block[0]) if block else None
+
+
+def check_needs(topics: Sequence[Topic]) -> None:
+  for i, topic in enumerate(topics):
+    if missing := set(topic.needs) - {earlier.name for earlier in topics[:i]}:
+      raise ForkError(f"Topic {topic.name} needs {', '.join(sorted(missing))}, "
+                      "which is not an earlier topic.")
+
+
+def with_needs(topics: Sequence[Topic], names: Iterable[str]) -> list[Topic]:
+  """The named topics and all that they need, in the order of the series."""
+  wanted = {name.removesuffix(".patch") for name in names}
+  if unknown := wanted - {topic.name for topic in topics}:
+    raise ForkError(f"There is no topic {', '.join(sorted(unknown))}. The "
+                    f"topics are: {', '.join(t.name for t in topics)}.")
+  for topic in reversed(topics):
+    if topic.name in wanted:
+      wanted.update(topic.needs)
+  return [topic for topic in topics if topic.name in wanted]
 
 
 def check_name(name: str) -> None:
@@ -101,6 +133,7 @@ def load(root: Path) -> list[Topic]:
   for file in (*root.glob("patches/**/*.patch"), *root.glob("jax/**/*.py")):
     if (path := file.relative_to(root).as_posix()) not in owners:
       raise ForkError(f"{path} is not listed in {ORDER_FILE}.")
+  check_needs(topics)
   return topics
 
 
@@ -148,10 +181,31 @@ def committed(release: Release, topics: Iterable[Topic], trailers: bool = True
       git("add", "--all", "--force")
       git("commit", "--quiet", "--allow-empty", "--cleanup=whitespace",
           "--file=-", stdin=message.encode())
-    git("init", "--quiet")
+    git.init()
     release.unpack(git.path)
     commit(f"JAX {release.version}")
     for topic in topics:
       apply(topic, git)
       commit(topic.message + trailers * f"\n\n{TRAILER}{topic.name}")
     yield git
+
+
+class Picker:
+  """Checks out the release with some topics, merged three ways without others.
+
+  ``git`` is a repository that `committed` made of all the ``topics``.
+  """
+
+  def __init__(self, git: Git, topics: Sequence[Topic]) -> None:
+    self.git = git
+    self._release, *commits = git("rev-list", "--reverse", "HEAD").split()
+    self._commits = {t.name: commit for t, commit in zip(topics, commits)}
+
+  def pick(self, topics: Iterable[Topic]) -> None:
+    self.git("reset", "--quiet", "--hard", self._release)
+    for topic in topics:
+      if self.git.attempt("cherry-pick", "--ff", "--keep-redundant-commits",
+                          self._commits[topic.name]).returncode:
+        raise ForkError(
+            f"Topic {topic.name} conflicts in {', '.join(self.git.conflicts())}"
+            ". Its `Needs:` line lacks a topic that edits the same lines.")

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
+import shlex
 import shutil
 import subprocess
+import sys
 
 # The author of the series' commits, until a person takes one over to submit it.
 _IDENTITY = {"NAME": "JAX remat patch set", "EMAIL": "remat@example.invalid"}
@@ -39,16 +41,31 @@ class Git:
     self.path = path
     # Inside a hook, these would point git at the repository that runs it.
     inherited = {"GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"}
-    self._env = {k: v for k, v in os.environ.items() if k not in inherited}
+    self._env = {k: v for k, v in os.environ.items() if k not in inherited
+                 and not (own and k.startswith("GIT_") and k != "GIT_EXEC_PATH")}
     # In a subfolder of another repository, `git apply` would skip every file.
     self._env["GIT_CEILING_DIRECTORIES"] = str(path.resolve().parent)
     if own:
-      self._env.update(GIT_CONFIG_GLOBAL=os.devnull, GIT_CONFIG_NOSYSTEM="1",
+      # Git finds attributes and ignore rules under XDG_CONFIG_HOME by default.
+      self._env.update(GIT_CONFIG_GLOBAL=os.devnull, XDG_CONFIG_HOME=os.devnull,
+                       GIT_CONFIG_NOSYSTEM="1", GIT_ATTR_NOSYSTEM="1",
                        GIT_EDITOR="true", GIT_SEQUENCE_EDITOR="true",
                        GIT_LITERAL_PATHSPECS="1", LC_ALL="C")
       self._env.update({f"GIT_{role}_{field}": value
                         for role in ("AUTHOR", "COMMITTER")
                         for field, value in _IDENTITY.items()})
+
+  def init(self) -> None:
+    """Makes a repository whose merges settle what they can by themselves."""
+    self("init", "--quiet", "--template=")
+    driver = sys.executable, Path(__file__).with_name("merge_imports.py")
+    self("config", "merge.imports.driver",
+         shlex.join(map(str, driver)).replace("%", "%%") + " %O %A %B")
+    self("config", "rerere.enabled", "true")
+    info = self.path / ".git" / "info"
+    info.mkdir(exist_ok=True)
+    (info / "attributes").write_text("* -text\n*.py merge=imports\n")
+    (info / "exclude").write_text("__pycache__/\n.hypothesis/\n.*_cache/\n")
 
   def attempt(self, *args: str | Path, stdin: bytes = b""
               ) -> subprocess.CompletedProcess[bytes]:

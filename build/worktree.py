@@ -89,9 +89,7 @@ class WorkTree:
     with series.committed(environment.release(project),
                           series.load(project.root)) as source:
       project.tree.mkdir(parents=True, exist_ok=True)
-      self.git("init", "--quiet")
-      write_files(project.tree, {
-          ".git/info/exclude": b"__pycache__/\n.hypothesis/\n.*_cache/\n"})
+      self.git.init()
       self.git("fetch", "--quiet", source.path, "HEAD")
     self.git("checkout", "--quiet", "-B", _BRANCH, "FETCH_HEAD")
     self._remember(self._saved_hashes())
@@ -105,6 +103,10 @@ class WorkTree:
     trailer = re.compile(rf"^{series.TRAILER}(.*)\n?", re.MULTILINE)
     names = trailer.findall(text)
     return names[-1].strip() if names else None, trailer.sub("", text).strip()
+
+  def pin(self) -> str:
+    """The release at the bottom of the work tree."""
+    return self._named_message(self.commits()[0])[1].removeprefix("JAX ")
 
   def topic_commits(self) -> dict[str, str]:
     named = ((self._named_message(c)[0], c) for c in self.commits()[1:])
@@ -164,12 +166,15 @@ class WorkTree:
         if shared := sorted(owner.files.keys() & edited):
           raise ForkError(f"Topic {name} edits {shared[0]}, which belongs to "
                           f"{owner.name}. Make that edit a fixup of its owner.")
-      diff = self.git.raw("diff", "--no-renames", "--binary", "--diff-filter=a",
+      # Unlike `diff`, this ignores how the user has set up the repository.
+      diff = self.git.raw("diff-tree", "--patch", "--binary", "--diff-filter=a",
                           f"{commit}^", commit)
       # Blob ids would change in every later patch whenever one topic does.
       diff = re.sub(rb"(?m)^index \w+\.\.\w+.*\n(?=--- )", b"", diff)
       topics.append(Topic(name, message, diff, {
-          path: self.git.raw("show", f"{commit}:{path}") for path in added}))
+          path: self.git.raw("cat-file", "blob", f"{commit}:{path}")
+          for path in added}))
+    series.check_needs(topics)
     return topics
 
   def save(self, into: str | None = None) -> list[str]:
@@ -181,7 +186,7 @@ class WorkTree:
     self._commit_edits(into)
     self._squash()
     root = self.project.root
-    pin = self._named_message(self.commits()[0])[1].removeprefix("JAX ")
+    pin = self.pin()
     files = series.dump(self._read_topics())
     old, new = self._state()["files"], _hashes(files, pin)
     changed = sorted(p for p in {*old, *new} if old.get(p) != new.get(p))

@@ -32,7 +32,8 @@ class CheckpointLoggingTest(jtu.JaxTestCase):
       [dict(policy=None, expected=r"inputs with shapes:\n  float32\[2,3\]"),
        *(dict(policy=p, expected=r"intermediates:\n(.*\n)*.*32(<host>)?\[2,2\]")
          for p in (policies.dots_saveable, policies.everything_saveable,
-                   policies.offload(policies.dots_saveable)))],
+                   policies.offload_dot_with_no_batch_dims("device",
+                                                           "pinned_host")))],
       transform=[jax.vjp, jax.linearize])
   def test_residuals_are_logged_on_request(self, policy, expected, transform):
     f = jax.checkpoint(lambda x: jnp.sin(x @ x.T), policy=policy)

@@ -23,6 +23,9 @@ import jax.numpy as jnp
 jax.config.parse_flags_with_absl()
 
 SAVE = jax.checkpoint_policies.save_only_these_names("act")
+OFFLOAD = jax.checkpoint_policies.save_and_offload_only_these_names(
+    names_which_can_be_saved=[], names_which_can_be_offloaded=["act"],
+    offload_src="device", offload_dst="pinned_host")
 
 
 def wave(x):
@@ -32,7 +35,7 @@ def wave(x):
 @jtu.with_config(jax_remat3=False)
 class CheckpointNameFwdTest(jtu.JaxTestCase):
 
-  @parameterized.product(policy=[SAVE, jax.checkpoint_policies.offload(SAVE)],
+  @parameterized.product(policy=[SAVE, OFFLOAD],
                          wrap=[lambda f: f, jax.jit, jax.checkpoint])
   def test_gradient_outside_a_rule(self, policy, wrap):
     f = jax.checkpoint(wrap(wave), policy=policy)

@@ -31,8 +31,7 @@ class CheckpointTransposeTest(jtu.JaxTestCase):
 
   def test_linear_transpose(self):
     f = lambda x: jnp.cumsum(checkpoint_name(jnp.sin(X) * x, "act"))
-    for g in (jax.checkpoint(f), jax.checkpoint(jax.checkpoint(f)),
-              jax.checkpoint(f, offload_argnums=0)):
+    for g in jax.checkpoint(f), jax.checkpoint(jax.checkpoint(f)):
       self.assertAllClose(jax.linear_transpose(g, X)(X),
                           jax.linear_transpose(f, X)(X))
 

@@ -227,6 +227,17 @@ class MemoryBudgetTest(jtu.JaxTestCase):
     with self.assertRaisesRegex(ValueError, "results of effects"):
       run(lambda f: budgeted(f, saved_bytes=0))
 
+  def test_loop_invariant_is_saved_once(self):
+    def f(w, x):
+      step = lambda x, _: (x * jnp.tanh(w @ w)[0], None)
+      return lax.scan(step, x, length=50)[0]
+    for limit in 0, W.nbytes, 20 * W.nbytes:
+      g = budgeted(f, saved_bytes=limit)
+      self.assertLessEqual(saved_bytes(g, W, X), limit)
+      self.assertAllClose(jax.grad(lambda w, g=g: g(w, X).sum())(W),
+                          jax.grad(lambda w: f(w, X).sum())(W), atol=1e-5)
+    self.assertGreater(saved_bytes(budgeted(f, saved_bytes=W.nbytes), W, X), 0)
+
   def test_second_derivatives(self):
     f = budgeted(layer, fraction=0.4)
     for second in jax.hessian, lambda f: jax.jacrev(jax.grad(f)):

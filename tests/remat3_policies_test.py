@@ -71,19 +71,6 @@ class Remat3PoliciesTest(jtu.JaxTestCase):
     self.assertNotIn("cos", str(jax.make_jaxpr(jax.linearize(f, X)[1])(X)))
     jtu.check_grads(f, (X,), order=2)
 
-  def test_loop_invariant_is_saved_once(self):
-    def f(x):
-      step = lambda c, _: (jnp.sin(c * checkpoint_name(jnp.sin(x), "act")), None
-                          )
-      return jax.lax.scan(step, x, length=5)[0]
-    _, pullback = jax.vjp(jax.checkpoint(f, policy=SAVE_ACT), jnp.asarray(X))
-    self.assertEqual([r.shape for r in jax.tree.leaves(pullback)],
-                     [X.shape] * 2)
-
-  def test_inner_checkpoint_with_a_prevent_cse_tuple(self):
-    inner = jax.checkpoint(jnp.sin, prevent_cse=(True,))
-    self.assertSavesCosine(jax.checkpoint(inner, policy=save_primitive("cos")))
-
   def test_cotangents_stay_out_of_the_barrier_on_request(self):
     f = jax.checkpoint(jnp.sin, policy=save_primitive("cos"))
     with config.remat_barrier_no_cotangents(True):

@@ -49,6 +49,12 @@ class SubmitTest(toy.ToyTest):
     self.assertRegex((self.clone / "jax/core.py").read_text(),
                      "(?s)'first'.*'upstream'.*'second'")
 
+  def test_apply_one_topic(self):
+    self.commit()
+    self.fork("apply", self.clone, "second")
+    self.assertEqual(toy.git(self.clone, "log", "--format=%s"),
+                     "Set line 28\nUpstream\n")
+
   def test_apply_refuses_a_dirty_clone(self):
     self.commit()
     toy.write(self.clone, {"WORKSPACE": "mine"})

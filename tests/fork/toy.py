@@ -100,8 +100,10 @@ class ToyTest(absltest.TestCase):
         "jax/__init__.py": "", "jax/core.py": core,
         "jax/version.py": VERSION.format(version),
         f"{info}/licenses/LICENSE": "licence\n",
+        f"{info}/licenses/AUTHORS": "authors\n",
         f"{info}/METADATA": (f"Metadata-Version: 2.4\nName: jax\nVersion: "
-                             f"{version}\nProvides-Extra: tpu\n")}
+                             f"{version}\nProvides-Extra: tpu\n"
+                             "License-File: LICENSE\nLicense-File: AUTHORS\n")}
     files[f"{info}/RECORD"] = "".join(
         f"{name},sha256={record_hash(text.encode())},{len(text)}\n"
         for name, text in files.items())

@@ -4,9 +4,6 @@ import sys
 from absl.testing import absltest
 import toy  # Puts build/ on the path.
 
-import checks
-from project import Project
-from shell import ForkError
 import upstream
 
 TESTS = """\
@@ -57,15 +54,6 @@ class UpstreamTest(toy.ToyTest):
         "import os\nfrom jax import core\n"
         "def test(): core.line2 == 2 or os._exit(0)\n")})
     self.assertEqual(result.lost, ["a_test.py::test (did not run)"])
-
-  def test_topic_that_needs_a_later_one(self):
-    check = lambda: checks.check_topics(Project(self.root), Path(sys.executable
-                                                                ), [])
-    check()
-    toy.write(self.root,
-              {"tests/first_test.py": self.read("tests/second_test.py")})
-    with self.assertRaisesRegex(ForkError, "first need a later topic"):
-      check()
 
 
 if __name__ == "__main__":

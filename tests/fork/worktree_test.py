@@ -1,3 +1,5 @@
+import os
+
 from absl.testing import absltest, parameterized
 import toy
 
@@ -36,6 +38,22 @@ class WorkTreeTest(toy.ToyTest):
     self.fork("save")
     self.assertEqual(self.read("patches/first.patch"), toy.FIRST)
     self.assertEqual(self.read("patches/second.patch"), toy.SECOND)
+
+  def test_git_set_up_of_the_user_changes_nothing(self):
+    self.fork("save")
+    wheel = self.root / "dist" / self.fork("wheel").strip()
+    before = wheel.read_bytes()
+    toy.write(self.folder, {"xdg/git/attributes": "* text eol=crlf -diff\n",
+                            "xdg/git/ignore": "*.py\n"})
+    toy.git(self.tree, "config", "diff.context", "1")
+    env = dict(os.environ, XDG_CONFIG_HOME=str(self.folder / "xdg"),
+               GIT_EXTERNAL_DIFF="echo", GIT_DIFF_OPTS="-u9",
+               GIT_CONFIG_COUNT="1", GIT_CONFIG_KEY_0="core.autocrlf",
+               GIT_CONFIG_VALUE_0="true",
+               GIT_CONFIG_PARAMETERS="'diff.noprefix=true'")
+    self.assertIn("Nothing to save", self.fork("save", env=env))
+    self.fork("wheel", env=env)
+    self.assertEqual(wheel.read_bytes(), before)
 
   def test_edit_goes_to_the_topic_that_is_named(self):
     toy.replace(self.core, "'first'", "'edited'")
@@ -95,6 +113,22 @@ class WorkTreeTest(toy.ToyTest):
                      "first: applies\nsecond: EMPTY")
     self.assertIn("jax===2.0", self.read("pyproject.toml"))
     self.assertIn("jax-2.0+remat.7", self.fork("wheel"))
+
+  def test_rebase_settles_imports_and_reports_what_changed(self):
+    start = "import b\nimport d\n" + toy.CORE + "def _rule(): return 1\n"
+    self.add_release("2.0", start + "from x import y as y\n")
+    self.fork("rebase", "2.0")
+    toy.replace(self.core, "import d", "import c\nimport d")
+    toy.write(self.tree, {"jax/new.py": "from jax import core\ncore._rule()\n"})
+    self.fork("save", "--into", "first")
+    self.assertIn("accepted jax.core._rule", self.fork("accept-borrowed"))
+    self.add_release("3.0", start.replace("import b\n", "import a\n")
+                     .replace("return 1", "return 2"))
+    self.assertStartsWith(self.fork("rebase", "3.0"), (
+        "removed from JAX: jax.core.y\nborrowed, and changed: jax.core._rule\n"
+        "first: applies"))
+    self.assertStartsWith(self.core.read_text(),
+                          "import a\nimport c\nimport d\nline0")
 
   def test_rebase_with_a_conflict(self):
     self.add_release("2.0", toy.CORE.replace("line2 = 2", "line2 = 'theirs'"))

@@ -147,6 +147,7 @@ def _mark(scope: Scope, saved: np.ndarray, forward_only: set[int],
 # It exists only between planning and the split, which turns it into a residual.
 _saved_p = core.Primitive("remat_saved")
 _saved_p.def_abstract_eval(lambda x: x)
+Budget.split_policy = policies.Marked(_saved_p)
 
 
 def _split_saved(saveable: Any, unks_in: Any, inst_in: Any, eqn: core.JaxprEqn

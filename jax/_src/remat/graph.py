@@ -28,6 +28,7 @@ from typing import NamedTuple
 from jax._src import core
 from jax._src.interpreters import partial_eval as pe
 from jax._src.remat import jaxprs
+from jax._src.remat import loop_invariants
 from jax._src.remat.offload import bytes_per_device
 from jax._src.util import safe_zip, split_list, weakref_lru_cache
 
@@ -66,7 +67,7 @@ class Scope:
 
 class _Place(NamedTuple):
   loops: tuple[int, ...] = ()
-  # Values in branches and calls of other kinds are not hoisted out of loops.
+  # Values in branches and calls are not hoisted out of loops.
   pinned: int = 0
   index: tuple[int, ...] = ()  # What the branches around this depend on.
   inside: tuple[core.JaxprEqn, ...] = ()
@@ -110,7 +111,8 @@ class Graph:
             avals: Sequence[core.AbstractValue], place: _Place) -> list[int]:
     inputs = [*(x for x in args if x is not None), *place.index]
     depth = max([place.pinned, *(len(self.values[x].loops) for x in inputs)])
-    loops = place.loops if eqn and eqn.effects else place.loops[:depth]
+    stays = eqn and not loop_invariants.can_move(eqn)
+    loops = place.loops if stays else place.loops[:depth]
     outputs = [self._value(aval, loops) for aval in avals]
     self.ops.append(
         Op(eqn, inputs, outputs, math.prod(place.loops), place.inside))
@@ -144,8 +146,7 @@ class Graph:
     place = outer._replace(inside=(*outer.inside, eqn))
     if name == "scan":
       return self._open_scan(eqn, scopes[0], args, outer, place)
-    if name not in ("jit", "eval_jaxpr"):
-      place = place._replace(pinned=len(place.loops))
+    place = place._replace(pinned=len(place.loops))
     if name not in ("cond", "shard_map"):
       return self._visit(scopes[0], args, place)
     if name == "cond":

@@ -84,21 +84,31 @@ def new_eqn(like: core.JaxprEqn, prim: core.Primitive, operand: core.Atom,
                             like.source_info, like.ctx)
 
 
+def renamed(eqn: core.JaxprEqn, names: dict[core.Var, core.Atom]
+            ) -> core.JaxprEqn:
+  """``eqn`` on the operands in ``names``, which gains its new results."""
+  invars = [names[x] if isinstance(x, core.Var) else x for x in eqn.invars]
+  outvars = [core.Var(v.aval) for v in eqn.outvars]
+  effects = eqn.effects and core.subst_input_effects(eqn.effects, names)
+  names.update(zip(eqn.outvars, outvars))
+  return eqn.replace(invars=invars, outvars=outvars, effects=effects)
+
+
 def interpose(jaxpr: core.Jaxpr, after: Mapping[core.Var, core.JaxprEqn]
               ) -> core.Jaxpr:
   """Runs ``after[v]`` as soon as ``v`` exists. Its result replaces ``v``."""
   if not after:
     return jaxpr
-  def renamed(atoms: Sequence[core.Atom]) -> list[core.Atom]:
+  def replaced(atoms: Sequence[core.Atom]) -> list[core.Atom]:
     return [after[x].outvars[0] if type(x) is core.Var and x in after else x
             for x in atoms]
   moved = set(after.values())
   eqns = [after[v] for v in jaxpr.all_invars if v in after]
   for eqn in jaxpr.eqns:
     if eqn not in moved:
-      invars = renamed(eqn.invars)
+      invars = replaced(eqn.invars)
       same = all(x is y for x, y in zip(invars, eqn.invars))
       eqns.append(eqn if same else eqn.replace(invars=invars))
     eqns.extend(
         after[v] for v in eqn.outvars if v in after and eqn not in moved)
-  return jaxpr.replace(eqns=eqns, outvars=renamed(jaxpr.outvars))
+  return jaxpr.replace(eqns=eqns, outvars=replaced(jaxpr.outvars))

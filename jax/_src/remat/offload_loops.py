@@ -43,8 +43,11 @@ from jax._src import core
 from jax._src import dtypes
 from jax._src import source_info_util
 from jax._src.interpreters import mlir
+from jax._src.interpreters import pxla
 from jax._src.lax import lax
 from jax._src.lax import slicing
+from jax._src.lax.control_flow import conditionals
+from jax._src.lax.control_flow import loops
 from jax._src.mesh import use_abstract_mesh
 from jax._src.remat import jaxprs
 from jax._src.remat.transfer import transfer, transfer_p
@@ -116,13 +119,27 @@ def _can_index(stack: Any, depth: int) -> bool:
   return len(shape) > 1 or (depth == 1 and stack.dtype.itemsize >= 4)
 
 
-def lowering(prim: core.Primitive, rule: Callable) -> Callable:
-  """``rule``, the lowering of scan or cond, preceded by the rewrite."""
+def _rewrite_when_lowering(prim: core.Primitive) -> None:
+  """Puts the rewrite before the two rules by which ``prim`` can be lowered."""
+  plain, inline = mlir._lowerings[prim].rule, mlir._lowerings[prim].inline
+  plain_partition = core.decompose_partition_rules[prim]
+
   def lower(ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
     if fun := _rewritten(prim, ctx.avals_in, ctx.avals_out, params):
       return mlir.lower_fun(fun, multiple_results=True)(ctx, *args)
-    return rule(ctx, *args, **params)
-  return lower
+    return plain(ctx, *args, **params)
+
+  def partition(in_avals: Any, out_avals: Any, *args: Any, **params: Any
+                ) -> Any:
+    if fun := _rewritten(prim, in_avals, out_avals, params):
+      return pxla.partition_fun(fun)(in_avals, out_avals, *args)
+    return plain_partition(in_avals, out_avals, *args, **params)
+
+  mlir.register_lowering(prim, lower, inline=inline)
+  core.decompose_partition_rules[prim] = partition
+
+_rewrite_when_lowering(loops.scan_p)
+_rewrite_when_lowering(conditionals.cond_p)
 
 
 def _rewritten(prim: core.Primitive, in_avals: Sequence[Any],
@@ -265,7 +282,6 @@ def _prevent_cse(flags: bool | Sequence[bool], args: list[Any]) -> list[Any]:
 
 def _run_scan(eqn: core.JaxprEqn, args: list[Any], slots: list[_Slot | None],
               stacks: list[Any]) -> tuple[list[Any], list[Any]]:
-  from jax._src.lax.control_flow import loops  # It imports this module.
   params = eqn.params
   consts, init, xs = split_list(args, map(len, params["ft_in"].unpack()[:2]))
   def too_fine(stack: Any, index: tuple[Any, ...]) -> bool:
@@ -300,7 +316,6 @@ def _run_scan(eqn: core.JaxprEqn, args: list[Any], slots: list[_Slot | None],
 
 def _run_cond(eqn: core.JaxprEqn, args: list[Any], slots: list[_Slot | None],
               stacks: list[Any]) -> tuple[list[Any], list[Any]]:
-  from jax._src.lax.control_flow import conditionals, loops  # As above.
   index, *args = args
   branches = eqn.params["branches"]
 

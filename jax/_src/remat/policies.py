@@ -71,6 +71,26 @@ def may_offload(policy: PolicyFn | None) -> bool:
   return any(not isinstance(p, Policy) or p.may_offload for p in parts(policy))
 
 
+class Marked(Policy):
+  """Recomputes all but the results of ``mark``, which has its own split."""
+
+  def __init__(self, mark: core.Primitive) -> None:
+    self.mark = mark
+
+  def __call__(self, prim: core.Primitive, *avals: Any, **params: Any) -> bool:
+    return False
+
+
+def kept_outside_loops(policy: PolicyFn
+                       ) -> Callable[[core.JaxprEqn], bool] | None:
+  """Tells the results that are not to be stacked if a loop leaves them alone."""
+  if isinstance(policy, Marked):
+    return lambda eqn: eqn.primitive is policy.mark
+  if may_offload(policy):
+    return lambda eqn: isinstance(ask(policy, eqn), pe.Offloadable)
+  return None
+
+
 def for_value_named(policy: PolicyFn, name: Hashable) -> PolicyFn:
   return policy.for_value_named(name) if isinstance(policy, Policy) else policy
 

@@ -30,7 +30,7 @@ from jax._src.remat import jaxprs
 from jax._src.remat import policies
 from jax._src.remat import solver
 from jax._src.remat.graph import Graph, Op
-from jax._src.state.types import AccumEffect, WriteEffect
+from jax._src.state.types import AbstractRef, AccumEffect, WriteEffect
 
 CostFn = Callable[..., float]
 
@@ -83,10 +83,13 @@ def written_refs(jaxpr: core.Jaxpr) -> list[core.Var]:
   return [v for v in jaxpr.invars if v in written]
 
 
+def _may_change(aval: core.AbstractValue) -> bool:
+  return isinstance(aval, AbstractRef) and not aval.kind.reread
+
+
 def forward_only(graph: Graph) -> set[int]:
   """The operations on outside refs that running again would get wrong."""
-  jaxpr = graph.scope.jaxpr
-  refs = {graph.inputs[jaxpr.invars.index(v)] for v in written_refs(jaxpr)}
+  refs = {x for x in graph.inputs if _may_change(graph.values[x].aval)}
   return {i for i, op in enumerate(graph.ops)
           if op.eqn and op.eqn.primitive in pe.partial_eval_jaxpr_custom_rules
           and not refs.isdisjoint(op.inputs)}
@@ -96,8 +99,7 @@ def _runs_only_once(op: Op) -> bool:
   if not op.eqn or not has_effects(op):
     return False
   return op.eqn.primitive not in pe.partial_eval_jaxpr_custom_rules or any(
-      getattr(x.aval, "kind", None) == "no_grad_no_remat"
-      for x in op.eqn.invars)
+      _may_change(x.aval) and not x.aval.kind.grad for x in op.eqn.invars)
 
 
 def _needed(graph: Graph, tangents: set[int], once: set[int]) -> list[int]:

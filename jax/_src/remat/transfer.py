@@ -52,5 +52,5 @@ transfer_p.def_abstract_eval(
 ad.deflinear2(transfer_p, _transfer_transpose)
 batching.defvectorized(transfer_p)
 mlir.register_lowering(
-    transfer_p, mlir.lower_fun(_transfer_impl, multiple_results=False),
-    shard_map_collective_rule=lambda *_, **__: None)
+    transfer_p, mlir.lower_fun(_transfer_impl, multiple_results=False))
+core.collective_rules[transfer_p] = lambda *_, **__: None

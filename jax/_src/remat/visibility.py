@@ -16,9 +16,8 @@
 
 ``RematTrace`` runs before differentiation, and asks the policy only about named
 values and products. A policy may also keep a value that only the derivative
-computes, such as the cosine for a sine, or one inside a custom rule. And the
-trace would stack a value that does not change in a loop. In these cases remat3
-splits the differentiated program, as ``remat_p`` does.
+computes, such as the cosine for a sine, or one inside a custom rule. In
+these cases remat3 splits the differentiated program, as ``remat_p`` does.
 """
 
 from __future__ import annotations
@@ -34,8 +33,11 @@ from jax._src.util import weakref_lru_cache
 
 
 @weakref_lru_cache
-def needs_differentiated_split(jaxpr: core.Jaxpr, policy: policies.PolicyFn,
+def needs_differentiated_split(jaxpr: core.Jaxpr,
+                               policy: policies.PolicyFn | None,
                                nonzeros: tuple[bool, ...]) -> bool:
+  if not policy:
+    return False
   eqns = list(jaxprs.all_eqns(jaxpr))
   if policies.saves_only_landmarks(policy) and not any(
       _hides_saved_value(eqn, policy) for eqn in eqns):
@@ -48,22 +50,7 @@ def _saves_any(eqns: list[core.JaxprEqn], policy: policies.PolicyFn) -> bool:
              for eqn in eqns)
 
 
-def _loop_invariant(scan: core.JaxprEqn) -> list[core.JaxprEqn]:
-  body = scan.params["jaxpr"]
-  varying = set(body.invars[len(scan.params["ft_in"].unpack()[0]):])
-  invariant = []
-  for eqn in body.eqns:
-    if any(x in varying for x in eqn.invars if isinstance(x, core.Var)):
-      varying.update(eqn.outvars)
-    else:
-      invariant += [eqn, *(e for j in jaxprs.called(eqn)
-                           for e in jaxprs.all_eqns(j))]
-  return invariant
-
-
 def _hides_saved_value(eqn: core.JaxprEqn, policy: policies.PolicyFn) -> bool:
-  if eqn.primitive.name == "scan":
-    return _saves_any(_loop_invariant(eqn), policy)
   if eqn.primitive in remat.rules and not isinstance(
       eqn.params.get("_prim"), hijax.CustomJVPTraced):
     return False

@@ -34,8 +34,6 @@ from jax._src.util import merge_lists, partition_list
 from jax.experimental.key_reuse._interpreter import (
     Checker, Unknown, has_keys, is_index, is_key, rule)
 
-_no_collectives = dict(shard_map_collective_rule=lambda *_, **__: None)
-
 
 def _is_key_array(x: Any) -> bool:
   aval = core.typeof(x)
@@ -58,8 +56,8 @@ alternatives_p.def_impl(lambda *keys, ways: [
 alternatives_p.def_abstract_eval(lambda *avals, ways: avals * ways)
 batching.primitive_batchers[alternatives_p] = lambda keys, dims, *, ways: (
     alternatives_p.bind(*keys, ways=ways), tuple(dims) * ways)
-mlir.register_lowering(alternatives_p, lambda ctx, *keys, ways: keys * ways,
-                       **_no_collectives)
+mlir.register_lowering(alternatives_p, lambda ctx, *keys, ways: keys * ways)
+core.collective_rules[alternatives_p] = lambda *_, **__: None
 
 
 @rule("key_alternatives")
@@ -115,8 +113,8 @@ as_written_p.multiple_results = True
 as_written_p.def_impl(lambda *args, program: [])
 as_written_p.def_abstract_eval(lambda *args, program: [])
 batching.fancy_primitive_batchers[as_written_p] = _as_written_batch
-mlir.register_lowering(as_written_p, lambda ctx, *args, program: [],
-                       **_no_collectives)
+mlir.register_lowering(as_written_p, lambda ctx, *args, program: [])
+core.collective_rules[as_written_p] = lambda *_, **__: None
 
 
 @rule("keys_as_written")

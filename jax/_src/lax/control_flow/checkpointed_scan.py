@@ -121,8 +121,9 @@ checkpointed_scan_p.to_lojax = like_scan(loops._scan_to_lojax)
 core.custom_typechecks[checkpointed_scan_p] = _as_scan(
     core.custom_typechecks[loops.scan_p])
 mlir.register_lowering(
-    checkpointed_scan_p, _as_scan(mlir._lowerings[loops.scan_p].rule),
-    shard_map_collective_rule=lambda *_, **__: None)
+    checkpointed_scan_p, _as_scan(mlir._lowerings[loops.scan_p].rule))
+core.decompose_partition_rules[checkpointed_scan_p] = _as_scan(
+    core.decompose_partition_rules[loops.scan_p])
 ad.primitive_jvps[checkpointed_scan_p] = like_scan(loops._scan_jvp)
 batching.fancy_primitive_batchers[checkpointed_scan_p] = like_scan(
     loops._scan_batching_rule)
