@@ -22,7 +22,8 @@ import numpy as np
 import jax
 from jax import lax
 from jax._src import test_util as jtu
-from jax._src.remat import jaxprs, tradeoff
+from jax._src.remat.ir import jaxprs
+from jax._src.remat.plan import tradeoff
 import jax.numpy as jnp
 
 jax.config.parse_flags_with_absl()

@@ -24,7 +24,8 @@ from jax import lax
 from jax._src import test_util as jtu
 from jax._src import test_warning_util
 from jax._src.ad_checkpoint import saved_residuals
-from jax._src.remat import chain, peak
+from jax._src.remat.model import peak
+from jax._src.remat.solve import chain
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 

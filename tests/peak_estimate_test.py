@@ -17,9 +17,9 @@ from absl.testing import absltest, parameterized
 import jax
 from jax import lax
 from jax._src import test_util as jtu
-from jax._src.remat import peak
-from jax._src.remat.footprint import Footprint
-from jax._src.remat.graph import Graph
+from jax._src.remat.model import peak
+from jax._src.remat.model.footprint import Footprint
+from jax._src.remat.model.graph import Graph
 import jax.numpy as jnp
 
 jax.config.parse_flags_with_absl()

@@ -28,12 +28,12 @@ from jax._src import core
 from jax._src import source_info_util
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lax import lax
-from jax._src.remat import jaxprs
 from jax._src.remat import offload
 from jax._src.remat import policies
-from jax._src.remat import problem as problem_lib
-from jax._src.remat import solver
-from jax._src.remat.graph import Graph, Scope
+from jax._src.remat.ir import jaxprs
+from jax._src.remat.model import problem as problem_lib
+from jax._src.remat.model.graph import Graph, Scope
+from jax._src.remat.solve import solver
 from jax._src.util import weakref_lru_cache
 
 

@@ -28,9 +28,9 @@ from jax._src import core
 from jax._src import dtypes
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lax import lax
-from jax._src.remat import jaxprs
 from jax._src.remat import policies
-from jax._src.remat.transfer import transfer_p
+from jax._src.remat.ir import jaxprs
+from jax._src.remat.split.transfer import transfer_p
 from jax._src.util import cache
 
 

@@ -35,14 +35,14 @@ from jax._src import flattree as ft
 from jax._src.ad_checkpoint import remat_p
 from jax._src.interpreters import ad
 from jax._src.remat import budget
-from jax._src.remat import chain
-from jax._src.remat import jaxprs
-from jax._src.remat import links
-from jax._src.remat import tradeoff
-from jax._src.remat.footprint import Footprint
-from jax._src.remat.nests import Inside, Nest
+from jax._src.remat.ir import jaxprs
+from jax._src.remat.model.footprint import Footprint
+from jax._src.remat.plan import links
+from jax._src.remat.plan import tradeoff
+from jax._src.remat.plan.nests import Inside, Nest
+from jax._src.remat.plan.segments import mask, nbytes
 from jax._src.remat.segment_budget import SegmentBudget
-from jax._src.remat.segments import mask, nbytes
+from jax._src.remat.solve import chain
 from jax._src.util import partition_list, weakref_lru_cache
 
 Barriers = bool | tuple[bool, ...]  # As `prevent_cse`, for a jaxpr's inputs.

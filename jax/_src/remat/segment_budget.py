@@ -28,8 +28,8 @@ import itertools
 from jax._src import core
 from jax._src.interpreters import partial_eval as pe
 from jax._src.remat import budget
-from jax._src.remat import jaxprs
-from jax._src.remat import segments
+from jax._src.remat.ir import jaxprs
+from jax._src.remat.plan import segments
 from jax._src.util import (
     merge_lists, partition_list, split_list, subs_list, weakref_lru_cache)
 

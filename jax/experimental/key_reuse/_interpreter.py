@@ -31,7 +31,7 @@ from jax._src import dtypes
 from jax._src import source_info_util
 from jax._src.interpreters import partial_eval as pe
 from jax._src.random import prng
-from jax._src.remat import jaxprs
+from jax._src.remat.ir import jaxprs
 from jax._src.state.types import AbstractRef
 from jax._src.util import safe_zip, weakref_lru_cache
 from jax.experimental.key_reuse import _lineage

@@ -28,11 +28,11 @@ from typing import NamedTuple
 import numpy as np
 
 from jax._src import core
-from jax._src.remat import costs
-from jax._src.remat import fusion
-from jax._src.remat import jaxprs
-from jax._src.remat.footprint import ON_CHIP_BUFFER, Footprint
-from jax._src.remat.graph import Graph, Node, Op
+from jax._src.remat.ir import jaxprs
+from jax._src.remat.model import costs
+from jax._src.remat.model import fusion
+from jax._src.remat.model.footprint import ON_CHIP_BUFFER, Footprint
+from jax._src.remat.model.graph import Graph, Node, Op
 from jax._src.util import weakref_lru_cache
 
 

@@ -23,11 +23,11 @@ import math
 from typing import NamedTuple
 
 from jax._src import core
-from jax._src.remat import problem
-from jax._src.remat import segments
-from jax._src.remat import tradeoff
-from jax._src.remat.segments import mask
-from jax._src.remat.sharing import Call, Sharing
+from jax._src.remat.model import problem
+from jax._src.remat.plan import segments
+from jax._src.remat.plan import tradeoff
+from jax._src.remat.plan.segments import mask
+from jax._src.remat.plan.sharing import Call, Sharing
 from jax._src.util import partition_list
 
 _TINY_BYTES = 64  # Such as a key.

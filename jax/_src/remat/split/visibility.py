@@ -27,8 +27,8 @@ from jax._src import hijax
 from jax._src.interpreters import ad
 from jax._src.interpreters import partial_eval as pe
 from jax._src.interpreters import remat
-from jax._src.remat import jaxprs
 from jax._src.remat import policies
+from jax._src.remat.ir import jaxprs
 from jax._src.util import weakref_lru_cache
 
 

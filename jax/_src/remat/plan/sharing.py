@@ -26,8 +26,8 @@ import numpy as np
 from jax._src import core
 from jax._src import linear_util as lu
 from jax._src import util
-from jax._src.remat import jaxprs
-from jax._src.remat import segments
+from jax._src.remat.ir import jaxprs
+from jax._src.remat.plan import segments
 from jax._src.source_info_util import NameStack, SourceInfo
 
 

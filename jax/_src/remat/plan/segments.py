@@ -29,12 +29,12 @@ import numpy as np
 from jax._src import core
 from jax._src import source_info_util
 from jax._src.interpreters import partial_eval as pe
-from jax._src.remat import costs
-from jax._src.remat import jaxprs
 from jax._src.remat import policies
-from jax._src.remat.graph import static_bytes
+from jax._src.remat.ir import jaxprs
+from jax._src.remat.model import costs
+from jax._src.remat.model.graph import static_bytes
+from jax._src.remat.model.problem import written_refs
 from jax._src.remat.offload import bytes_per_device
-from jax._src.remat.problem import written_refs
 from jax._src.util import weakref_lru_cache
 
 # A cut may hold this much more than the narrowest among its neighbors.

@@ -49,8 +49,8 @@ from jax._src.lax import slicing
 from jax._src.lax.control_flow import conditionals
 from jax._src.lax.control_flow import loops
 from jax._src.mesh import use_abstract_mesh
-from jax._src.remat import jaxprs
-from jax._src.remat.transfer import transfer, transfer_p
+from jax._src.remat.ir import jaxprs
+from jax._src.remat.split.transfer import transfer, transfer_p
 from jax._src.util import (merge_lists, partition_list, safe_map as map,
                            safe_zip as zip, split_list, weakref_lru_cache)
 

@@ -25,11 +25,11 @@ import numpy as np
 
 from jax._src import core
 from jax._src.interpreters import partial_eval as pe
-from jax._src.remat import costs
-from jax._src.remat import jaxprs
 from jax._src.remat import policies
-from jax._src.remat import solver
-from jax._src.remat.graph import Graph, Op
+from jax._src.remat.ir import jaxprs
+from jax._src.remat.model import costs
+from jax._src.remat.model.graph import Graph, Op
+from jax._src.remat.solve import solver
 from jax._src.state.types import AbstractRef, AccumEffect, WriteEffect
 
 CostFn = Callable[..., float]

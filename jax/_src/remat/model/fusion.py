@@ -27,10 +27,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jax._src import core
-from jax._src.remat import costs
-from jax._src.remat import jaxprs
-from jax._src.remat.footprint import ON_CHIP_BUFFER
-from jax._src.remat.graph import Graph, Node, Op
+from jax._src.remat.ir import jaxprs
+from jax._src.remat.model import costs
+from jax._src.remat.model.footprint import ON_CHIP_BUFFER
+from jax._src.remat.model.graph import Graph, Node, Op
 
 ALIASES = "optimization_barrier", "remat_transfer", "device_put"
 CLOSED_LOOPS = "while", "checkpointed_scan"  # A graph does not open these.

@@ -31,10 +31,10 @@ from jax._src.interpreters import partial_eval as pe
 from jax._src.lax.control_flow.binomial import Schedule
 from jax._src.lax.control_flow.checkpointed_scan import checkpointed_scan_p
 from jax._src.mesh import use_abstract_mesh
-from jax._src.remat import chain
-from jax._src.remat import jaxprs
-from jax._src.remat import tradeoff
-from jax._src.remat.segments import nbytes
+from jax._src.remat.ir import jaxprs
+from jax._src.remat.plan import tradeoff
+from jax._src.remat.plan.segments import nbytes
+from jax._src.remat.solve import chain
 from jax._src.util import partition_list
 
 _MAX_PLANS = 48

@@ -26,8 +26,8 @@ from jax._src import core
 from jax._src import source_info_util
 from jax._src import traceback_util
 from jax._src.interpreters import partial_eval as pe
-from jax._src.remat import jaxprs
 from jax._src.remat import policies
+from jax._src.remat.ir import jaxprs
 from jax._src.tree_util import tree_flatten, tree_unflatten
 from jax._src.util import merge_lists, partition_list
 

@@ -31,11 +31,11 @@ from jax._src import flattree as ft
 from jax._src.interpreters import ad
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lax.eval_jaxpr import eval_jaxpr_jvp
-from jax._src.remat import peak
-from jax._src.remat import problem as problem_lib
-from jax._src.remat import solver
-from jax._src.remat.footprint import Footprint
-from jax._src.remat.graph import Graph
+from jax._src.remat.model import peak
+from jax._src.remat.model import problem as problem_lib
+from jax._src.remat.model.footprint import Footprint
+from jax._src.remat.model.graph import Graph
+from jax._src.remat.solve import solver
 from jax._src.util import merge_lists, partition_list
 
 _MAX_PLANS = 12

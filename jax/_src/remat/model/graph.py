@@ -27,9 +27,9 @@ from typing import NamedTuple
 
 from jax._src import core
 from jax._src.interpreters import partial_eval as pe
-from jax._src.remat import jaxprs
-from jax._src.remat import loop_invariants
+from jax._src.remat.ir import jaxprs
 from jax._src.remat.offload import bytes_per_device
+from jax._src.remat.split import loop_invariants
 from jax._src.util import safe_zip, split_list, weakref_lru_cache
 
 MAX_EQUATIONS = 2_000_000

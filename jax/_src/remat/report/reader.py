@@ -28,14 +28,14 @@ from jax._src import core
 from jax._src import source_info_util
 from jax._src import traceback_util
 from jax._src.interpreters import partial_eval as pe
-from jax._src.remat import costs
-from jax._src.remat import jaxprs
-from jax._src.remat import peak
 from jax._src.remat import policies
-from jax._src.remat import problem
-from jax._src.remat import provenance
+from jax._src.remat.ir import jaxprs
+from jax._src.remat.model import costs
+from jax._src.remat.model import peak
+from jax._src.remat.model import problem
 from jax._src.remat.offload import bytes_per_device
-from jax._src.remat.report_format import MemoryReport, Residual, Segment
+from jax._src.remat.report import provenance
+from jax._src.remat.report.formats import MemoryReport, Residual, Segment
 from jax._src.tree_util import tree_leaves, tree_map
 
 traceback_util.register_exclusion(__file__)

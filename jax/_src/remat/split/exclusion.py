@@ -21,8 +21,8 @@ would save ``x``, which is the same value.
 from __future__ import annotations
 
 from jax._src import core
-from jax._src.remat import jaxprs
 from jax._src.remat import policies
+from jax._src.remat.ir import jaxprs
 
 
 def policies_by_equation(
