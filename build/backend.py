@@ -34,8 +34,10 @@ def _substitute(file: str, data: bytes, pattern: str, line: str) -> bytes:
 
 
 def _metadata(project: Project, release: Release) -> bytes:
+  added = project.settings["tool"]["fork"].get("dependencies", ())
+  lines = f"Version: {project.version}", *(f"Requires-Dist: {d}" for d in added)
   return _substitute("METADATA", release.dist_info()["METADATA"],
-                     "Version: .*", f"Version: {project.version}")
+                     "Version: .*", "\n".join(lines))
 
 
 def _stamp_version(source: bytes, version: str) -> bytes:

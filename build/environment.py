@@ -85,7 +85,7 @@ def install(project: Project, with_tools: bool = True) -> Path:
       # pip keeps the old code if the version is the same.
       _pip_install(project, "--force-reinstall", "--no-deps", "--no-compile",
                    wheel)
-  _once(stamps / "fork", digest(project.version, sources, builder),
+  _once(stamps / "fork", digest(project.settings, sources, builder),
         install_fork)
 
   def require(stamp: str, *packages: str) -> None:

@@ -14,11 +14,14 @@ from worktree import WorkTree
 
 
 def _offered(release: Release) -> set[str]:
-  """Its flags, its public modules, and the names that those export."""
+  """Its flags, dependencies and public modules, and what those export."""
   files = release.read("jax")
   flags = re.findall(r"""_state\(\s*(?:name=)?['"](\w+)""",
                      files.get("_src/config.py", b"").decode())
   names = {f"flag {flag}" for flag in flags}
+  names.update(f"dependency {name}" for name in re.findall(
+      r"(?m)^Requires-Dist: ([\w.-]+)[^;\n]*$",
+      release.dist_info()["METADATA"].decode()))
   for path, source in files.items():
     module = f"jax/{path}".removesuffix(".py").removesuffix("/__init__")
     if path.endswith(".py") and "/_" not in module:

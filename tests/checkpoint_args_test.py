@@ -117,6 +117,43 @@ def check_against_binding(data):
 @jtu.with_config(jax_remat3=False)
 class CheckpointArgsTest(jtu.JaxTestCase):
 
+  def test_statics_that_differ_anywhere_get_their_own_traces(self):
+    @dataclasses.dataclass(slots=True)
+    class Slotted(Layer):
+      scale: float
+    @dataclasses.dataclass(frozen=True)
+    class Uncompared:
+      scale: float = dataclasses.field(compare=False)
+    class AlwaysEqual:
+      __slots__ = "scale", "unset"
+      __eq__, __hash__ = lambda *_: True, lambda _: 0
+      def __init__(self, scale):
+        self.scale = scale
+    class Listed(list):
+      __slots__ = "scale",
+      __init__ = AlwaysEqual.__init__
+    class Text(str):
+      scale = property(float)
+    class Masked(np.ma.MaskedArray):
+      scale = property(lambda self: float(self.fill_value))
+    class Defaulting(collections.defaultdict):
+      scale = property(lambda self: self.default_factory())
+    for make in (Slotted, Uncompared, AlwaysEqual, Listed, Text,
+                 lambda s: Masked([1.], fill_value=s),
+                 lambda s: Defaulting(lambda: s)):
+      f = jax.checkpoint(lambda x, c: x * c.scale, static_argnums=1)
+      configs = make(2.), make(3.)
+      self.assertEqual([jax.grad(f)(1., c) for c in configs], [2, 3])
+
+  @parameterized.parameters([()], [(2,)])
+  def test_edited_array_does_not_spoil_the_trace_of_an_equal_one(self, shape):
+    f = jax.checkpoint(lambda x, a: jax.jit(lambda x: (x * a).mean())(x),
+                       static_argnums=1)
+    first, second = (np.full(shape, 2, np.float32) for _ in range(2))
+    self.assertEqual(jax.grad(f)(1., first), 2)
+    first[...] = 5
+    self.assertEqual([jax.grad(f)(1., a) for a in (second, first)], [2, 5])
+
   def test_selection_agrees_with_python_binding(self):
     check_against_binding()
 

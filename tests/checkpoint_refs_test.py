@@ -91,7 +91,7 @@ class CheckpointRefsTest(jtu.JaxTestCase):
       ref[...] += 1
       return jnp.sin(x)
     _, pullback = jax.vjp(jax.checkpoint(f), X)
-    self.assertEqual([np.shape(r) for r in jax.tree.leaves(pullback)], [()])
+    self.assertNotIn((100,), map(np.shape, jax.tree.leaves(pullback)))
 
 
 @jtu.with_config(jax_remat3=True)

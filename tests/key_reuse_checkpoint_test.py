@@ -142,6 +142,11 @@ PROGRAMS = dict(
 @jtu.with_config(jax_remat3=False, jax_debug_key_reuse=True)
 class KeyReuseCheckpointTest(jtu.JaxTestCase):
 
+  def test_users_scope_name_hides_nothing(self):
+    f = jax.named_scope("rematted_computation")(lambda k: draw(k) + draw(k))
+    with self.assertRaises(KeyReuseError):
+      jax.jit(f).trace(random.key(0))
+
   def assertFlagsSharedKey(self, program):
     program(*random.split(random.key(0)))
     with self.assertRaises(KeyReuseError):

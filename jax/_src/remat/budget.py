@@ -60,6 +60,9 @@ class Budget(policies.Policy):
     """``jaxpr`` with the values to save marked. The rest is recomputed."""
     return jaxpr
 
+  def before_split(self, jaxpr, unknowns):
+    return self.marked(jaxpr, unknowns), self.split_policy
+
   def _describe(self, option: str, value: Any) -> str:
     cost = f", cost={getattr(self.cost, '__name__', self.cost)}"
     return f"memory_budget({option}={value}{cost * bool(self.cost)})"

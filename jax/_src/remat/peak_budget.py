@@ -52,21 +52,14 @@ Barriers = bool | tuple[bool, ...]  # As `prevent_cse`, for a jaxpr's inputs.
 class PeakBudget(budget.Budget):
   peak_bytes: int
 
-  def jvp(self, jaxpr: core.Jaxpr, primals: Sequence[Any],
-          tangents: Sequence[Any], barriers: Barriers
-          ) -> tuple[list[Any], list[Any]]:
-    """Differentiates ``jaxpr`` as a sequence of checkpoints that should fit."""
-    nonzeros = tuple(type(t) is not ad.Zero for t in tangents)
+  def before_jvp(self, jaxpr, nonzeros, barriers):
     planned, estimate = _plan(jaxpr, nonzeros, barriers, self)
     if estimate > self.peak_bytes:
       warnings.warn(
           f"No plan for {jaxpr.debug_info.func_src_info} is estimated to fit "
           f"{self!r}. Using the plan with the least estimate: {estimate:.0f} "
           f"bytes ({estimate / 2**20:.1f} MiB).", stacklevel=2)
-    outs = ad.jvp(core.jaxpr_as_fun(planned), ft.flatten_list(primals),
-                  ft.flatten_list(tangents), instantiate=False,
-                  transform_stack=False)
-    return list(outs[0]), list(outs[1])
+    return planned
 
   def __repr__(self) -> str:
     return self._describe("peak_bytes", self.peak_bytes)

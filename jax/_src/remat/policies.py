@@ -38,6 +38,8 @@ class Policy:
   saves_only_landmarks: bool = False
   may_offload: bool = False
   combinable: bool = True
+  # Whether it keeps out of recomputation all effects that cannot be repeated.
+  runs_effects_once: bool = False
   # The names that it was asked to keep.
   wanted_names: frozenset[Hashable] = frozenset()
 
@@ -51,6 +53,20 @@ class Policy:
   def for_value_named(self, name: Hashable) -> PolicyFn:
     """The policy for the equation that computes a value with this name."""
     return self
+
+  def before_jvp(self, jaxpr: core.Jaxpr, nonzeros: tuple[bool, ...],
+                 prevent_cse: bool | tuple[bool, ...]) -> core.Jaxpr | None:
+    """A program to differentiate in place of the checkpoint, if any."""
+    return None
+
+  def before_split(self, jaxpr: core.Jaxpr, unknowns: tuple[bool, ...]
+                   ) -> tuple[core.Jaxpr, PolicyFn]:
+    """The differentiated program to split, and the policy to split it by."""
+    return jaxpr, self
+
+
+def runs_effects_once(policy: PolicyFn | None) -> bool:
+  return isinstance(policy, Policy) and policy.runs_effects_once
 
 
 def parts(policy: PolicyFn | None) -> Iterator[PolicyFn]:

@@ -32,6 +32,7 @@ from jax._src import source_info_util
 from jax._src.interpreters import partial_eval as pe
 from jax._src.random import prng
 from jax._src.remat.ir import jaxprs
+from jax._src.remat.ir import marks
 from jax._src.state.types import AbstractRef
 from jax._src.util import safe_zip, weakref_lru_cache
 from jax.experimental.key_reuse import _lineage
@@ -76,11 +77,6 @@ def fresh(aval: core.AbstractValue) -> Any:
     return Unknown()
   keys = Keys.fresh(shape_of(aval))
   return Cell(keys) if isinstance(aval, AbstractRef) else keys
-
-
-def is_replay(name_stack: source_info_util.NameStack) -> bool:
-  """Recomputation repeats draws that the forward pass has accounted for."""
-  return any(scope.name == "rematted_computation" for scope in name_stack.stack)
 
 
 def involves_keys(eqn: core.JaxprEqn) -> bool:
@@ -222,7 +218,8 @@ class Checker:
     return [read(x) for x in jaxpr.outvars]
 
   def apply(self, eqn: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
-    if is_replay(
+    # Recomputation repeats draws that the forward pass has accounted for.
+    if marks.is_recomputed(
         eqn.source_info.name_stack) or eqn.params.get("differentiated"):
       return [fresh(v.aval) for v in eqn.outvars]
     start, caller = _lineage.tick(), self.site

@@ -37,14 +37,25 @@ from jax._src.lax.control_flow import conditionals
 from jax._src.lax.control_flow import loops
 from jax._src.lax.control_flow.binomial import Schedule
 from jax._src.mesh import use_abstract_mesh
+from jax._src.remat.ir import marks
 from jax._src.util import safe_map as map
 
 source_info_util.register_exclusion(__file__)
 
 Values = list[Any]
 
-recomputing = partial(source_info_util.extend_name_stack,
-                      "rematted_computation")
+recomputing = partial(source_info_util.extend_name_stack, marks.RECOMPUTED)
+
+
+class Reversals(marks.Mark):
+  """On a ``cond`` in a sweep: how often it takes its second branch."""
+  steps: int
+
+  @classmethod
+  def of(cls, steps: int) -> Reversals:
+    mark = cls("reverse_or_advance")
+    mark.steps = steps
+    return mark
 
 
 def _row(stack: Any, i: Any) -> Any:
@@ -84,8 +95,8 @@ class Sweeps:
     The caller has the initial state, so slot 0 holds the last step's input.
     """
     schedule = self.schedule
-    marks = schedule.first_marks
-    due = np.array([*marks[1:], schedule.length - 1], np.int32)
+    positions = schedule.first_marks
+    due = np.array([*positions[1:], schedule.length - 1], np.int32)
 
     def body(carry: Any, x: Values) -> Any:
       state, stored, i, n = carry
@@ -127,20 +138,18 @@ class Sweeps:
                       _set_rows(ct_xs, ct_x, row))
 
     def body(carry: Any, _: None) -> Any:
-      now, marks, state, stored, cts = carry
-      then, store = schedule.step(now, marks, jnp)
+      now, positions, state, stored, cts = carry
+      then, store = schedule.step(now, positions, jnp)
       row = schedule.length - 1 - now.position if self.reverse else now.position
       top = _rows(stored, then.top)
-      # memory_report reads from this scope how often each branch runs.
-      with source_info_util.extend_name_stack(
-          f"reverse_{schedule.length}_steps"):
+      with source_info_util.extend_name_stack(Reversals.of(schedule.length)):
         state, cts = conditionals.cond(now.position == now.end, back, forth,
                                        row, state, top, cts)
       stored = _set_rows(stored, map(partial(lax.select, store), state, top),
                          then.top)
-      marks = marks.at[then.top].set(
-          lax.select(store, then.position, marks[then.top]))
-      return (then, marks, state, stored, cts), None
+      positions = positions.at[then.top].set(
+          lax.select(store, then.position, positions[then.top]))
+      return (then, positions, state, stored, cts), None
 
     zero = np.int32(0)
     zeros = partial(map, ad_util.zeros_like_aval)

@@ -27,6 +27,7 @@ from jax._src import core
 from jax._src import linear_util as lu
 from jax._src import util
 from jax._src.remat.ir import jaxprs
+from jax._src.remat.ir import statics
 from jax._src.remat.plan import segments
 from jax._src.source_info_util import NameStack, SourceInfo
 
@@ -168,16 +169,14 @@ def _rule(x: Any) -> Hashable:
   """
   if isinstance(x, lu.WrappedFun):
     rule = getattr(x.f, "_staged_rule", x.f)
-    return _rule(rule), _rule(x.transforms), x.params
+    return _rule(rule), _rule(x.transforms), _rule(x.params)
   if isinstance(x, util.Unhashable):
     return _rule(x.val)
   if type(x) in (tuple, list):
     return type(x), *map(_rule, x)
   if isinstance(x, types.FunctionType) and x.__module__ == lu.__name__:
     return x.__code__  # It reads the store of a rule that is compared too.
-  if isinstance(x, (float, complex, np.inexact)):
-    return type(x), repr(x)  # Zeros of both signs are equal.
-  return type(x), util.HashableWrapper(x)
+  return statics.fingerprint(x, anchors=[]) or object()
 
 
 def _common_scope(piece: segments.Piece) -> NameStack:

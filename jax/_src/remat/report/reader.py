@@ -17,7 +17,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-import re
 import sysconfig
 from typing import Any
 
@@ -28,8 +27,10 @@ from jax._src import core
 from jax._src import source_info_util
 from jax._src import traceback_util
 from jax._src.interpreters import partial_eval as pe
+from jax._src.lax.control_flow.binomial_sweeps import Reversals
 from jax._src.remat import policies
 from jax._src.remat.ir import jaxprs
+from jax._src.remat.ir import marks
 from jax._src.remat.model import costs
 from jax._src.remat.model import peak
 from jax._src.remat.model import problem
@@ -128,21 +129,16 @@ def _operation(path: Sequence[core.JaxprEqn]) -> str:
   return "scan carry" if name == "scan" else name
 
 
-def _scopes(eqn: core.JaxprEqn) -> list[str]:
-  return [scope.name for scope in eqn.source_info.name_stack.stack]
-
-
 def _is_recomputed(eqn: core.JaxprEqn) -> bool:
-  return "rematted_computation" in _scopes(eqn)
+  return marks.is_recomputed(eqn.source_info.name_stack)
 
 
 def _runs(eqn: core.JaxprEqn, trips: int) -> list[tuple[core.Jaxpr, int]]:
   """What ``eqn`` calls and how often, when it runs ``trips`` times itself."""
   called = jaxprs.called(eqn)
-  scope = (_scopes(eqn) or [""])[-1]
   if eqn.primitive.name == "cond" and (
-      match := re.fullmatch(r"reverse_(\d+)_steps", scope)):
-    return list(zip(called, [trips - int(match[1]), int(match[1])]))
+      found := marks.find(Reversals, eqn.source_info.name_stack)):
+    return list(zip(called, [trips - found[-1].steps, found[-1].steps]))
   return [(jaxpr, trips * eqn.params.get("length", 1)) for jaxpr in called]
 
 

@@ -1,0 +1,42 @@
+# Copyright 2026 The JAX Authors.
+#
+# Licensed under the Apache License, Version 2.0 (the "License");
+# you may not use this file except in compliance with the License.
+# You may obtain a copy of the License at
+#
+#     https://www.apache.org/licenses/LICENSE-2.0
+#
+# Unless required by applicable law or agreed to in writing, software
+# distributed under the License is distributed on an "AS IS" BASIS,
+# WITHOUT WARRANTIES OR CONDITIONS OF ANY KIND, either express or implied.
+# See the License for the specific language governing permissions and
+# limitations under the License.
+
+"""Marks on equations, which last through every transformation.
+
+A mark rides on the name stack, and shows in a profile like any scope. It is
+known by its type, so no name that a user gives can be taken for one.
+"""
+
+from __future__ import annotations
+
+from jax._src import source_info_util
+
+
+class Mark(str):
+  """The name of a scope that is ours."""
+
+
+class _Recomputed(Mark):
+  pass
+
+
+RECOMPUTED = _Recomputed("rematted_computation")
+
+
+def find[M: Mark](kind: type[M], stack: source_info_util.NameStack) -> list[M]:
+  return [s.name for s in stack.stack if isinstance(s.name, kind)]
+
+
+def is_recomputed(stack: source_info_util.NameStack) -> bool:
+  return any(scope.name is RECOMPUTED for scope in stack.stack)
