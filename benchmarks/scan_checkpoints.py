@@ -60,9 +60,12 @@ def main() -> None:
   axes.plot(*zip(*(points[f"n = {n}"] for n in COUNTS)), "o-")
   axes.plot(*zip(points["plain"], points["Equinox, 10"]), "s")
   for name, xy in points.items():
-    axes.annotate(name, xy, (6, 3), textcoords="offset points")
+    # The steep part of the curve has Equinox's point close on its right.
+    left = name in ("n = 3", "n = 5", "n = 10")
+    axes.annotate(name, xy, (-6, -3) if left else (6, 3),
+                  textcoords="offset points", ha="right" if left else "left")
   axes.set(xscale="log", xlabel="temporary memory (KiB)", ylim=(0, None),
-           ylabel="step time (ms)", xlim=(None, 6e5),
+           ylabel="step time (ms)", xlim=(100, 6e5),
            title=f"{LENGTH:,} steps of a neural ODE, run on a CPU")
   measure.save_figure(figure, "scan-checkpoints.svg")
 

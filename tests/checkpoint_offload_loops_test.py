@@ -101,6 +101,47 @@ class OffloadLoopsTest(jtu.JaxTestCase):
     self.assertAllClose(grad(grad(f))(X), grad(grad(nest(names, layer)))(X),
                         rtol=1e-3, atol=1e-4)
 
+  def test_ordered_callback(self):
+    ticks = []
+    def ticking(x):
+      jax.debug.callback(ticks.append, x[0, 0], ordered=True)
+      return layer(x)
+    def run(f):
+      ticks.clear()
+      result = grad(loop(loop(f), 2))(X)
+      jax.effects_barrier()
+      return result, ticks[:6]  # Recomputation may run it again.
+    self.assertAllClose(run(jax.checkpoint(ticking, policy=OFFLOAD)),
+                        run(ticking), rtol=1e-4, atol=1e-5)
+
+  @parameterized.parameters("cond", "either", "scan scan cond")
+  def test_per_example_gradients(self, names):
+    def per_example(f):
+      return jax.vmap(grad(nest(names.split(), f)))(np.stack([X, X + 1]))
+    self.assertAllClose(per_example(jax.checkpoint(layer, policy=OFFLOAD)),
+                        per_example(layer), rtol=1e-3, atol=1e-4)
+
+  def test_branch_not_taken_gives_no_nan(self):
+    root = lambda x: jnp.sin(checkpoint_name(jnp.sqrt(x), "act"))
+    def second(wrap):
+      f = wrap(lambda x: lax.cond(x > 0, root, layer, x))
+      return grad(jax.vmap(jax.grad(f)))(np.float32([-1, 0, 1]))
+    self.assertAllClose(second(jax.checkpoint(policy=OFFLOAD)),
+                        second(lambda f: f), rtol=1e-5)
+
+  @parameterized.parameters("shard_map", "jit")
+  @jtu.with_explicit_mesh((2,), ("i",))
+  def test_one_value_moves_through_a_sharded_call(self, kind, mesh):
+    call, moves = dict(
+        shard_map=(jax.shard_map(in_specs=P("i"), out_specs=P("i")), "2x5"),
+        jit=(lambda f: jax.jit(f, in_shardings=P("i")), "4x5"))[kind]
+    x = jax.device_put(X, P("i"))
+    model = lambda f: grad(loop(call(loop(f))))
+    offloaded = model(jax.checkpoint(layer, policy=OFFLOAD))
+    text = offloaded.trace(x).lower(lowering_platforms=("tpu",)).as_text()
+    self.assertRegex(text, f"annotate_device_placement.*<1x1x{moves}xf32>")
+    self.assertAllClose(offloaded(x), model(layer)(x), rtol=1e-4, atol=1e-5)
+
   @jtu.with_explicit_mesh((2,), ("i",))
   def test_sharded(self, mesh):
     x = jax.device_put(X, P("i"))

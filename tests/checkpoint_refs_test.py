@@ -80,6 +80,16 @@ class CheckpointRefsTest(jtu.JaxTestCase):
     self.assertAllClose(jax.grad(loss, 1)(jax.checkpoint, X),
                         jax.grad(loss, 1)(lambda f: f, X))
 
+  def test_branch_whose_only_result_is_a_write(self):
+    def loss(wrap, x):
+      ref = jax.new_ref(x * 2)
+      def write():
+        ref[...] = jnp.sin(ref[...] * x)
+      wrap(lambda: lax.cond(x > 0, write, lambda: None))()
+      return ref[...]
+    self.assertAllClose(jax.grad(loss, 1)(jax.checkpoint, X),
+                        jax.grad(loss, 1)(lambda f: f, X))
+
   def test_pullback_can_be_called_twice(self):
     ref = jax.new_ref(jnp.float32(2))
     _, pullback = jax.vjp(jax.checkpoint(lambda x: read_and_write(ref, x)), X)

@@ -77,6 +77,12 @@ class Remat3PoliciesTest(jtu.JaxTestCase):
       text = jax.jit(jax.grad(lambda x: f(x).sum())).lower(X).as_text()
     self.assertRegex(text, r"optimization_barrier %\w+ :")
 
+  def test_hessian_through_a_custom_vjp(self):
+    f = jax.custom_vjp(lambda x: jnp.sin(x))
+    f.defvjp(lambda x: (jnp.sin(x), jnp.cos(x)), lambda c, ct: (c * ct,))
+    hessian = lambda f: jax.hessian(lambda x: (f(x) ** 2).sum())(X)
+    self.assertAllClose(hessian(jax.checkpoint(f)), hessian(jnp.sin), rtol=1e-5)
+
   def test_ref_that_only_remat3_can_differentiate(self):
     def f(x):
       total = jax.new_ref(jnp.zeros_like(X))

@@ -22,7 +22,10 @@ import numpy as np
 import jax
 from jax import lax
 from jax._src import test_util as jtu
+from jax._src.interpreters import partial_eval as pe
+from jax._src.lax.control_flow import checkpointed_scan
 from jax._src.lax.control_flow.binomial import Schedule
+from jax._src.state import discharge
 from jax.experimental import checkify
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
@@ -153,6 +156,25 @@ class ScanCheckpointsTest(jtu.JaxTestCase):
       return step.compile().memory_analysis().temp_size_in_bytes
     self.assertLess(size(10**5), 1.1 * size(100))
 
+  @parameterized.parameters(everything, TRANSFORMS["in_checkpoint"])
+  def test_unused_results_with_a_singular_derivative(self, transform):
+    def loss(w, h, xs, **options):
+      def step(carry, _):
+        x, total, scale = carry
+        size = jnp.linalg.norm(x)
+        x = jnp.sin(x + w[0] * (1 + lax.stop_gradient(scale)))
+        return (x, total + size, size), size
+      zero = 0 * w[0, 0]
+      # The cotangent that reaches this loop has to be symbolic too.
+      total, _ = lax.scan(lambda t, _: (jnp.sqrt(t), None), zero, length=2)
+      return lax.scan(step, (0 * w[0], total, zero), length=5,
+                      **options)[0][0].sum()
+    got, want = (
+        jax.jit(transform(functools.partial(loss, **options)))(W, H, 0.)
+        for options in (dict(checkpoints=2), {}))
+    self.assertTrue(all(np.isfinite(x).all() for x in jax.tree.leaves(got)))
+    self.assertAllClose(got, want, rtol=1e-3, atol=1e-4)
+
   def test_saves_n_carries(self):
     f = lambda h: lax.scan(lambda h, _: (jnp.sin(h), None), h, length=50,
                            checkpoints=4)[0]
@@ -188,17 +210,60 @@ class ScanCheckpointsTest(jtu.JaxTestCase):
         W, H, inputs(9)).as_text()
     self.assertEqual(text(checkpoints=3), text())
 
-  def test_effects_run_forward_and_are_refused_backward(self):
-    def total(x):
-      ref = jax.new_ref(jnp.zeros_like(x))
-      def step(x, _):
-        ref[...] += x
-        return x * 2, None
-      lax.scan(step, x, length=3, checkpoints=2)
-      return ref[...]
-    self.assertEqual(jax.jit(total)(1.), 7)
-    with self.assertRaisesRegex(NotImplementedError, "checkpoints.*effects"):
-      jax.grad(total)(1.)
+  def test_python_scalars_in_the_carry(self):
+    def loss(h, **options):
+      def step(s, _):
+        return (jnp.where(s[1], s[0], jnp.sin(s[0])), s[0] < .5), None
+      return lax.scan(step, (h, False), length=30, **options)[0][0]
+    self.assertAllClose(jax.grad(loss)(1., checkpoints=2), jax.grad(loss)(1.))
+
+  @parameterized.parameters((jax.checkpoint, None), (jax.checkpoint, 20),
+                            (lambda f: jax.jit(jax.checkpoint(f)), None))
+  def test_weights_in_the_carry_are_not_stacked(self, wrap, checkpoints):
+    step = wrap(lambda s, _: ((jnp.tanh(s[0] @ s[1]), s[1]), None))
+    f = lambda h, w: lax.scan(step, (h, w), length=50,
+                              checkpoints=checkpoints)[0]
+    w = np.ones((64, 64), np.float32)
+    saved = jax.tree.leaves(jax.eval_shape(lambda: jax.vjp(f, w[0], w)[1]))
+    self.assertLess(sum(x.size for x in saved), 2 * w.size)
+
+  def test_another_interpreter_sees_a_scan(self):
+    f = lambda h, n=3: lax.scan(lambda h, _: (jnp.sin(h), None), h, length=50,
+                                checkpoints=n)[0]
+    (eqn,), (plain,) = (jax.make_jaxpr(f, static_argnums=1)(H, n).eqns
+                        for n in (3, None))
+    self.assertIs(eqn.primitive, lax.scan_p)
+    self.assertEqual(dict(eqn.params, jaxpr=0), dict(plain.params, jaxpr=0))
+    self.assertIn("checkpoints=3", str(eqn))
+    self.assertIsNone(checkpointed_scan.checkpoints_of(plain))
+    rewritten = checkpointed_scan.with_checkpoints(plain, 3)
+    for e in eqn, rewritten:
+      again = lambda h, e=e: e.primitive.bind(h, **e.params)
+      saved = jax.eval_shape(lambda f=again: jax.vjp(f, H)[1].opaque_residuals)
+      self.assertEqual(max(x.size for x in jax.tree.leaves(saved)), 3 * H.size)
+
+  def test_checkpoints_outlive_transformations(self):
+    # Fails if a release stops handing a jaxpr's debug info on.
+    def f(h):
+      ref = jax.new_ref(h)
+      step = jax.checkpoint(lambda h, _: (jnp.log(h) * ref[...], h))
+      return lax.scan(step, h, length=5, checkpoints=3)[0]
+    traced = lambda f: jax.jit(f).trace(H)
+    for jaxpr in (traced(jax.vmap(f)).jaxpr, traced(f).lojax.jaxpr,
+                  traced(lambda h: jax.jvp(f, (h,), (h,))).jaxpr,
+                  traced(checkify.checkify(f, checkify.nan_checks)).jaxpr,
+                  pe.dce_jaxpr(traced(f).jaxpr, True)[0],
+                  discharge.discharge_state(traced(f).lojax.jaxpr)):
+      self.assertIn("checkpoints=3", str(jaxpr))
+
+  def test_eager_gradient_compiles_once(self):
+    step = lambda h, _: (jnp.sin(h), None)
+    loss = lambda h: lax.scan(step, h, length=5, checkpoints=2)[0].sum()
+    for grad in jax.grad(loss), jax.grad(jax.checkpoint(loss)):
+      grad(H)
+      with jtu.count_jit_and_pmap_lowerings() as count:
+        grad(H)
+      self.assertEqual(count(), 0)
 
   def test_checkify(self):
     f = lambda x: lax.scan(lambda x, _: (jnp.log(x), None), x, length=3,

@@ -17,8 +17,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
-import operator
 from typing import Any
 
 import numpy as np
@@ -30,19 +28,8 @@ from jax._src.interpreters import partial_eval as pe
 from jax._src.lax import lax
 from jax._src.remat import policies
 from jax._src.remat.ir import jaxprs
+from jax._src.remat.ir import sizes
 from jax._src.remat.split.transfer import transfer_p
-from jax._src.util import cache
-
-
-@cache(trace_context_in_key=False)
-def bytes_per_device(aval: core.AbstractValue) -> int:
-  """The size of one device's shard, as far as the type tells."""
-  if not isinstance(aval, core.ShapedArray):
-    return sum(map(bytes_per_device, aval.lo_ty())) if aval.is_high else 0
-  shape = aval.shape
-  if any(aval.sharding.spec.partitions):
-    shape = aval.sharding.shard_shape(shape)
-  return math.prod(shape) * aval.dtype.itemsize
 
 
 class _OffloadableFrom(pe.Offloadable):
@@ -75,23 +62,9 @@ class Offload(policies.Policy):
     return f"offload({self.policy!r}, min_bytes={self.min_bytes})"
 
 
-def byte_count(value: Any, argument: str) -> int:
-  """``value`` as an int. People write sizes as ``1e9`` and ``0.5 * GiB``."""
-  try:
-    if isinstance(value, (bool, np.bool_)):
-      raise TypeError
-    is_float = isinstance(value, (float, np.floating))
-    count = math.floor(value) if is_float else operator.index(value)
-  except (TypeError, ValueError, OverflowError):
-    raise TypeError(f"`{argument}` must be a finite number of bytes, such as "
-                    f"2 * 2**30, but got {value!r}.") from None
-  if count < 0:
-    raise ValueError(f"`{argument}` must not be negative, but got {value}.")
-  return count
-
-
 @policies.factory
-def offload(policy: policies.PolicyFn, min_bytes: int = 0) -> policies.Policy:
+def offload(policy: policies.PolicyFn, min_bytes: int | str = 0
+            ) -> policies.Policy:
   """Offload to host memory whatever ``policy`` would save.
 
   Args:
@@ -100,7 +73,7 @@ def offload(policy: policies.PolicyFn, min_bytes: int = 0) -> policies.Policy:
       loop around them, are saved on the device instead.
   """
   policies.check_part(policy, "policy")
-  return Offload(policy, byte_count(min_bytes, "min_bytes"))
+  return Offload(policy, sizes.parse(min_bytes, "min_bytes"))
 
 
 def read_through_names(jaxpr: core.Jaxpr, policy: policies.PolicyFn
@@ -143,7 +116,7 @@ def equations(eqn: core.JaxprEqn, case: pe.Offloadable
     if (type(v) is not core.Var or not isinstance(v.aval, core.ShapedArray)
         or v.aval.memory_space == space or v.aval.dtype == dtypes.float0):
       continue
-    size = bytes_per_device(v.aval)
+    size = sizes.bytes_per_device(v.aval)
     if core.is_constant_dim(size) and size < getattr(case, "min_bytes", 0):
       continue
     # remat3 rounds a saved value where it is computed, at any depth.

@@ -41,19 +41,15 @@ class State(NamedTuple):
   target: Any    # The position at which to store next.
 
 
-class Schedule:
-  """Reverses ``length >= 1`` steps with at most ``slots`` stored states."""
+class Moves:
+  """How to reverse up to ``length`` steps with ``slots`` stored states.
 
-  def __init__(self, length: int, slots: int) -> None:
-    self.length = length
-    self.slots = slots = max(min(slots, length - 1), 1)
-    sweeps = length - 1 if slots == 1 else 0
-    while math.comb(slots + sweeps, sweeps) < length:
-      sweeps += 1
-    self._sweeps = sweeps
-    advances = sweeps * length - math.comb(slots + sweeps, slots + 1)
-    # After the forward pass, each of these advances or reverses one step.
-    self.num_actions = advances - (length - 1) + length
+  The moves are right for any number of steps, and the fewest possible wherever
+  ``sweeps`` advances of each step are enough.
+  """
+
+  def __init__(self, length: int, slots: int, sweeps: int) -> None:
+    self.length, self.slots, self._sweeps = length, slots, sweeps
 
   @functools.cached_property
   def reach(self) -> np.ndarray:
@@ -72,24 +68,6 @@ class Schedule:
     most, rest = reach[slots, previous], steps - reach[slots - 1, previous]
     return xp.where(slots == 1, steps - 1, xp.where(most < rest, most, rest))
 
-  @functools.cached_property
-  def first_marks(self) -> list[int]:
-    """The positions of the states that the forward pass stores."""
-    marks = [0]
-    while (position := marks[-1] + int(self._stride(
-        self.length - marks[-1], self.slots + 1 - len(marks), np))
-           ) < self.length - 1:
-      marks.append(position)
-    return marks
-
-  def start(self) -> tuple[State, np.ndarray]:
-    """The state after the forward pass, and the position held in each slot."""
-    marks = np.zeros(self.slots, np.int32)
-    marks[:len(self.first_marks)] = self.first_marks
-    last = self.length - 1
-    top = len(self.first_marks) - 1
-    return State(*map(np.int32, (last, last, top, last))), marks
-
   def step(self, state: State, marks: Any, xp: Any) -> tuple[State, Any]:
     """The state after the next action, and whether to store.
 
@@ -107,3 +85,35 @@ class Schedule:
     stride = self._stride(end + 1 - position, self.slots - top, xp)
     target = xp.where(store | reversing, position + stride, target)
     return State(position, end, top, target), store
+
+
+class Schedule(Moves):
+  """Reverses ``length >= 1`` steps with at most ``slots`` stored states."""
+
+  def __init__(self, length: int, slots: int) -> None:
+    slots = max(min(slots, length - 1), 1)
+    sweeps = length - 1 if slots == 1 else 0
+    while math.comb(slots + sweeps, sweeps) < length:
+      sweeps += 1
+    super().__init__(length, slots, sweeps)
+    advances = sweeps * length - math.comb(slots + sweeps, slots + 1)
+    # After the forward pass, each of these advances or reverses one step.
+    self.num_actions = advances - (length - 1) + length
+
+  @functools.cached_property
+  def first_marks(self) -> list[int]:
+    """The positions of the states that the forward pass stores."""
+    marks = [0]
+    while (position := marks[-1] + int(self._stride(
+        self.length - marks[-1], self.slots + 1 - len(marks), np))
+           ) < self.length - 1:
+      marks.append(position)
+    return marks
+
+  def start(self) -> tuple[State, np.ndarray]:
+    """The state after the forward pass, and the position held in each slot."""
+    marks = np.zeros(self.slots, np.int32)
+    marks[:len(self.first_marks)] = self.first_marks
+    last = self.length - 1
+    top = len(self.first_marks) - 1
+    return State(*map(np.int32, (last, last, top, last))), marks

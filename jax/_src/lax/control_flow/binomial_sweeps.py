@@ -14,16 +14,17 @@
 
 """The forward and backward loops that carry out a binomial schedule.
 
-Each is one ``scan``, so the body is traced a fixed number of times. They are
+Each is one loop, so the body is traced a fixed number of times. They are
 checkpointed themselves, which bounds the memory of higher derivatives too.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+import contextlib
 import dataclasses
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,16 +36,14 @@ from jax._src.lax import lax
 from jax._src.lax import slicing
 from jax._src.lax.control_flow import conditionals
 from jax._src.lax.control_flow import loops
-from jax._src.lax.control_flow.binomial import Schedule
+from jax._src.lax.control_flow.binomial import Moves, Schedule, State
+from jax._src.lax.control_flow.checkpointed_rules import Swept
+from jax._src.lax.control_flow.checkpointed_step import Sizes, Step, Values
 from jax._src.mesh import use_abstract_mesh
 from jax._src.remat.ir import marks
-from jax._src.util import safe_map as map
+from jax._src.util import safe_map as map, split_list
 
 source_info_util.register_exclusion(__file__)
-
-Values = list[Any]
-
-recomputing = partial(source_info_util.extend_name_stack, marks.RECOMPUTED)
 
 
 class Reversals(marks.Mark):
@@ -58,104 +57,135 @@ class Reversals(marks.Mark):
     return mark
 
 
-def _row(stack: Any, i: Any) -> Any:
+def for_replay(x: Any) -> Any:
+  """``x``, in a form that the key checker does not count as a second use."""
+  if dtypes.issubdtype(core.typeof(x).dtype, dtypes.prng_key):
+    from jax._src.random import clone  # It imports control flow.
+    return clone(x)
+  return x
+
+
+def row(stack: Any, i: Any) -> Any:
   with use_abstract_mesh(core.typeof(stack).sharding.mesh):
     return slicing.dynamic_index_in_dim(stack, i, keepdims=False,
                                         allow_negative_indices=False)
 
 
-def _set_row(stack: Any, x: Any, i: Any) -> Any:
-  if dtypes.issubdtype(x.dtype, dtypes.prng_key):
-    from jax._src.random import clone  # It imports control flow.
-    x = clone(x)  # The copy is for replaying, which is not reuse.
+def set_row(stack: Any, x: Any, i: Any) -> Any:
+  x = for_replay(x)
   with use_abstract_mesh(core.typeof(stack).sharding.mesh):
     return slicing.dynamic_update_index_in_dim(stack, x, i, 0,
                                                allow_negative_indices=False)
 
 
-def _rows(stacks: Values, i: Any) -> Values:
-  return [_row(stack, i) for stack in stacks]
+def rows(stacks: Values, i: Any) -> Values:
+  return [row(stack, i) for stack in stacks]
 
 
-def _set_rows(stacks: Values, xs: Values, i: Any) -> Values:
-  return map(partial(_set_row, i=i), stacks, xs)
+def set_rows(stacks: Values, xs: Values, i: Any) -> Values:
+  return map(partial(set_row, i=i), stacks, xs)
+
+
+def empty_stacks(slots: int, xs: Values) -> Values:
+  return [loops._empty_array((slots,), (None,), core.typeof(x)) for x in xs]
+
+
+class Reversal(NamedTuple):
+  """The carry of a backward loop."""
+  now: State
+  positions: Any  # Of the stored states, in order.
+  state: Values
+  stored: Values
+  cts: Any
+
+  @classmethod
+  def start(cls, now: State, positions: Any, init: Values, stored: Values,
+            last: Any, cts: Any) -> Reversal:
+    """Takes up the last step's input, and puts ``init`` in its slot."""
+    # Unless the read is made to come first, XLA copies all the stored states.
+    # One barrier for them all would give each a derivative if any has one.
+    pairs = [lax.optimization_barrier((row(x, last), x)) for x in stored]
+    return cls(now, positions, [x for x, _ in pairs],
+               set_rows([x for _, x in pairs], init, last), cts)
+
+  def act(self, moves: Moves, advance: Callable[[Values], Values],
+          transpose: Callable[[Values, Any], Any],
+          slot_of: Callable[[Any], Any] = lambda top: top,
+          mark: Reversals | None = None) -> Reversal:
+    """Advances or reverses the step at ``now.position``."""
+    from jax._src import numpy as jnp  # It imports control flow.
+    now, positions, state, stored, cts = self
+    then, store = moves.step(now, positions, jnp)
+    slot = slot_of(then.top)
+    top = rows(stored, slot)
+    with (source_info_util.extend_name_stack(mark) if mark
+          else contextlib.nullcontext()):
+      state, cts = conditionals.cond(
+          now.position == now.end,
+          lambda state, top, cts: (top, transpose(state, cts)),
+          lambda state, top, cts: (advance(state), cts), state, top, cts)
+    stored = set_rows(stored, map(partial(lax.select, store), state, top), slot)
+    positions = positions.at[then.top].set(
+        lax.select(store, then.position, positions[then.top]))
+    return Reversal(then, positions, state, stored, cts)
 
 
 @dataclasses.dataclass(frozen=True)
-class Sweeps:
-  schedule: Schedule
+class ScanSweeps:
+  length: int
   checkpoints: int
   reverse: bool
   unroll: int
 
-  def forward(self, step: Callable[[Values, Values], tuple[Values, Values]],
-              init: Values, xs: Values) -> tuple[Values, Values, Values]:
-    """Scans ``step``. Returns its carry, its outputs and the stored states.
+  def forward(self, body: core.Jaxpr, sizes: Sizes, kept: Sequence[int],
+              args: Values, extra: Values) -> Swept:
+    # The caller has the initial state, so slot 0 holds the last step's input.
+    schedule = Schedule(self.length, self.checkpoints)
+    due = np.array([*schedule.first_marks[1:], self.length - 1], np.int32)
+    consts, init, xs = sizes.split(args)
 
-    The caller has the initial state, so slot 0 holds the last step's input.
-    """
-    schedule = self.schedule
-    positions = schedule.first_marks
-    due = np.array([*positions[1:], schedule.length - 1], np.int32)
-
-    def body(carry: Any, x: Values) -> Any:
+    def step(carry: Any, x: Values) -> Any:
       state, stored, i, n = carry
       # Writing to the next slot until its state is due needs no branch.
-      stored = _set_rows(stored, state, lax.rem(n + 1, np.int32(len(due))))
-      n = lax.select(_row(due, n) == i, n + 1, n)
-      state, y = step(state, x)
+      stored = set_rows(stored, [state[k] for k in kept],
+                        lax.rem(n + 1, np.int32(len(due))))
+      n = lax.select(row(due, n) == i, n + 1, n)
+      state, y = split_list(core.jaxpr_as_fun(body)(*consts, *state, *x),
+                            [sizes.carry])
       return (state, stored, i + 1, n), y
 
-    stored = [loops._empty_array((schedule.slots,), (None,), core.typeof(x))
-              for x in init]
+    stored = empty_stacks(schedule.slots, [init[k] for k in kept])
     zero = np.int32(0)
     (state, stored, _, _), ys = loops.scan(
-        body, (init, stored, zero, zero), xs, length=schedule.length,
+        step, (init, stored, zero, zero), xs, length=self.length,
         reverse=self.reverse, unroll=self.unroll, checkpoints=self.checkpoints)
-    return state, ys, stored
+    return Swept([*state, *ys], init, stored, [])
 
-  def backward(self, advance: Callable[[Values, Values], Values],
-               transpose: Callable[..., tuple[Values, Values, Values]],
-               init: Values, xs: Values, stored: Values, ct_carry: Values,
-               ct_ys: Values, const_avals: Sequence[Any],
-               x_avals: Sequence[Any]) -> tuple[Values, Values, Values]:
-    """The cotangents of the constants, initial carry and scanned inputs.
+  def backward(self, step: Step, args: Values, stored: Values, notes: Values,
+               cts: Values) -> Values:
+    schedule = Schedule(self.length, self.checkpoints)
+    consts, init, xs = step.sizes.split(args)
+    ct_carry, ct_ys = split_list(cts, [step.linear_sizes.carry])
 
-    ``transpose(state, x, ct_carry, ct_y)`` gives those three for one step.
-    """
-    from jax._src import numpy as jnp  # It imports control flow.
-    schedule = self.schedule
+    def act(reversal: Reversal, _: None) -> tuple[Reversal, None]:
+      position = reversal.now.position
+      i = self.length - 1 - position if self.reverse else position
 
-    def forth(row: Any, state: Values, stored: Values, cts: Any) -> Any:
-      with recomputing():
-        return advance(state, _rows(xs, row)), cts
+      def transpose(state: Values, cts: Any) -> Any:
+        ct_consts, ct_carry, ct_xs = cts
+        ct_consts, ct_carry, ct_x = step.transpose(
+            consts, state, rows(xs, i), ct_consts, ct_carry, rows(ct_ys, i))
+        return ct_consts, ct_carry, set_rows(ct_xs, ct_x, i)
 
-    def back(row: Any, state: Values, stored: Values, cts: Any) -> Any:
-      ct_consts, ct_carry, ct_xs = cts
-      new, ct_carry, ct_x = transpose(state, _rows(xs, row), ct_carry,
-                                      _rows(ct_ys, row))
-      return stored, (map(ad_util.add_jaxvals, ct_consts, new), ct_carry,
-                      _set_rows(ct_xs, ct_x, row))
+      advance = lambda state: step.advance(consts, state, rows(xs, i))
+      return reversal.act(schedule, advance, transpose,
+                          mark=Reversals.of(self.length)), None
 
-    def body(carry: Any, _: None) -> Any:
-      now, positions, state, stored, cts = carry
-      then, store = schedule.step(now, positions, jnp)
-      row = schedule.length - 1 - now.position if self.reverse else now.position
-      top = _rows(stored, then.top)
-      with source_info_util.extend_name_stack(Reversals.of(schedule.length)):
-        state, cts = conditionals.cond(now.position == now.end, back, forth,
-                                       row, state, top, cts)
-      stored = _set_rows(stored, map(partial(lax.select, store), state, top),
-                         then.top)
-      positions = positions.at[then.top].set(
-          lax.select(store, then.position, positions[then.top]))
-      return (then, positions, state, stored, cts), None
-
-    zero = np.int32(0)
+    const_avals, _, x_avals = step.ct_avals
+    x_avals = [core.unmapped_leading_aval(self.length, a) for a in x_avals]
     zeros = partial(map, ad_util.zeros_like_aval)
-    # Unless the read is made to come first, XLA copies all the stored states.
-    last, stored = lax.optimization_barrier((_rows(stored, zero), stored))
-    carry = (*schedule.start(), last, _set_rows(stored, init, zero),
-             (zeros(const_avals), ct_carry, zeros(x_avals)))
-    return loops.scan(body, carry, length=schedule.num_actions,
-                      checkpoints=self.checkpoints)[0][-1]
+    start = Reversal.start(*schedule.start(), init, stored, np.int32(0),
+                           (zeros(const_avals), ct_carry, zeros(x_avals)))
+    end, _ = loops.scan(act, start, length=schedule.num_actions,
+                        checkpoints=self.checkpoints)
+    return [ct for group in end.cts for ct in group]

@@ -20,13 +20,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from jax._src import core
 from jax._src import stages
+from jax._src.remat.ir import calls
 from jax._src.sharding_impls import UnspecifiedValue
 from jax._src.util import weakref_lru_cache
-
-# The parameter that holds the body, for primitives whose operands and results
-# are those of the body, one for one. A cond has its index first.
-_BODY = {"jit": "jaxpr", "remat2": "jaxpr", "eval_jaxpr": "call_jaxpr",
-         "scan": "jaxpr", "shard_map": "jaxpr", "cond": "branches"}
 
 
 def called(eqn: core.JaxprEqn) -> list[core.Jaxpr]:
@@ -49,13 +45,13 @@ def all_eqns(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
 
 def bodies(eqn: core.JaxprEqn) -> tuple[core.Jaxpr, ...]:
   """The jaxprs whose inputs and outputs line up with those of ``eqn``."""
-  body = eqn.params.get(_BODY.get(eqn.primitive.name, ""), ())
+  body = eqn.params.get(calls.of(eqn).bodies or "", ())
   return (body,) if isinstance(body, core.Jaxpr) else tuple(body)
 
 
 def operands(eqn: core.JaxprEqn) -> Sequence[core.Atom]:
   """The operands of ``eqn`` that its `bodies` take."""
-  return eqn.invars[eqn.primitive.name == "cond":]
+  return eqn.invars[calls.of(eqn).leading:]
 
 
 def has_placement(eqn: core.JaxprEqn) -> bool:
@@ -67,8 +63,8 @@ def has_placement(eqn: core.JaxprEqn) -> bool:
 
 
 def with_bodies(eqn: core.JaxprEqn, new: Sequence[core.Jaxpr]) -> core.JaxprEqn:
-  key = _BODY[eqn.primitive.name]
-  value = tuple(new) if key == "branches" else new[0]
+  key = calls.of(eqn).bodies or ""
+  value = new[0] if isinstance(eqn.params[key], core.Jaxpr) else tuple(new)
   return eqn.replace(params={**eqn.params, key: value})
 
 

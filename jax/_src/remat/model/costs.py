@@ -21,16 +21,23 @@ order.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 import math
+import numbers
 from typing import Any
 
 from jax._src import core
-from jax._src.remat.offload import bytes_per_device
+from jax._src.interpreters import partial_eval as pe
+from jax._src.remat.ir import calls
+from jax._src.remat.ir import jaxprs
+from jax._src.remat.ir.sizes import bytes_per_device
+
+CostFn = Callable[..., float]
 
 # Per byte of the result. These run inside another operation's kernel.
 _FUSED, _TRANSCENDENTAL, _RANDOM = 1, 4, 64
 # Per byte read or written.
-_MEMORY, _NETWORK, _OPAQUE = 16, 1024, 1024
+MEMORY, _NETWORK, _OPAQUE = 16, 1024, 1024
 
 _VIEWS = frozenset("""
     broadcast_in_dim convert_element_type copy create_token empty empty2 iota
@@ -63,15 +70,27 @@ def is_fusible(prim: core.Primitive) -> bool:
   return prim.name in _FUSIBLE
 
 
+def is_transcendental(prim: core.Primitive) -> bool:
+  return prim.name in _TRANSCENDENTALS
+
+
 def _size(aval: Any) -> int:
   return bytes_per_device(aval) // max(aval.dtype.itemsize, 1)
+
+
+def _kernel_flops(params: dict[str, Any]) -> int:
+  if declared := params.get("cost_estimate"):
+    return declared.flops
+  programs = math.prod(n for n in params["grid_mapping"].grid
+                       if isinstance(n, numbers.Integral))
+  return int(programs * sum(total(e, flops) for e in params["jaxpr"].eqns))
 
 
 def flops(eqn: core.JaxprEqn) -> int:
   """The operations of a matrix product, convolution or attention, or 0."""
   name, params = eqn.primitive.name, eqn.params
-  if estimate := params.get("cost_estimate"):  # A Pallas kernel may declare it.
-    return estimate.flops
+  if name == "pallas_call":
+    return _kernel_flops(params)
   if len(eqn.invars) < 2 or not eqn.outvars:
     return 0
   lhs: Any = eqn.invars[0].aval
@@ -98,9 +117,13 @@ def flops(eqn: core.JaxprEqn) -> int:
   return 2 * _size(eqn.outvars[0].aval) * depth
 
 
+def bytes_written(eqn: core.JaxprEqn) -> int:
+  return sum(bytes_per_device(v.aval) for v in eqn.outvars)
+
+
 def default_cost(eqn: core.JaxprEqn) -> float:
   name = eqn.primitive.name
-  written = sum(bytes_per_device(v.aval) for v in eqn.outvars)
+  written = bytes_written(eqn)
   if name in _VIEWS:
     return _FUSED * written / 8
   if name in _ARITHMETIC:
@@ -113,5 +136,27 @@ def default_cost(eqn: core.JaxprEqn) -> float:
   if name.startswith(_COLLECTIVES):
     return _NETWORK * traffic
   if (work := flops(eqn)) or name.startswith(_MEMORY_BOUND):
-    return work + _MEMORY * traffic
+    return work + MEMORY * traffic
   return _OPAQUE * traffic
+
+
+def total(eqn: core.JaxprEqn, measure: Callable[[core.JaxprEqn], float]
+          ) -> float:
+  """The sum of ``measure`` over the primitives that ``eqn`` runs."""
+  if eqn.primitive.name not in calls.CALLS or not (inner := jaxprs.called(eqn)):
+    return measure(eqn)
+  totals = [sum(total(pe.as_policies_see(e), measure) for e in jaxpr.eqns)
+            for jaxpr in inner]
+  return calls.trips(eqn) * (max if calls.of(eqn).exclusive else sum)(totals)
+
+
+def eqn_cost(eqn: core.JaxprEqn, cost: CostFn | None) -> float:
+  def ask(eqn: core.JaxprEqn) -> float:
+    assert cost is not None
+    answer = cost(eqn.primitive, *(x.aval for x in eqn.invars), **eqn.params)
+    if not (isinstance(answer, numbers.Real) and 0 <= answer < math.inf):
+      raise ValueError(
+          "The `cost` function of `memory_budget` must return a finite number "
+          f"that is not negative, but for {eqn.primitive} it gave {answer!r}.")
+    return float(answer)
+  return total(eqn, ask if cost else default_cost)

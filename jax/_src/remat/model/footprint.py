@@ -12,50 +12,42 @@
 # See the License for the specific language governing permissions and
 # limitations under the License.
 
-"""From the buffers that are live together to the device memory that they take.
-
-The constants come from comparing with the TPU compiler.
-"""
+"""From the buffers that are live together to the memory that they take."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
-# It keeps working buffers up to this size in on-chip memory,
-ON_CHIP_BUFFER = 64 * 2**20
-# and this much of them in all.
-_ON_CHIP_TOTAL = 96 * 2**20
-# More than this many that fit only one at a time leave gaps, which undo it.
-_TURNS = 3
-# Counting on it for many small ones would gain little, and be wrong elsewhere.
-_SMALL_BUFFER = 8 * 2**20
-# With a larger buffer, changes of layout add about this share of it.
-_OVERHEAD = 0.15
+from jax._src.remat.model.platforms import Platform
 
 
 class Footprint(NamedTuple):
+  platform: Platform
   nbytes: int = 0
   largest: tuple[int, ...] = ()  # The working buffers that matter, descending.
 
   @classmethod
-  def of(cls, nbytes: int, working: Iterable[int]) -> Footprint:
-    sizes = sorted(working, reverse=True)
-    return cls(nbytes, (*sizes[:1], *(n for n in sizes[1:]
-                                      if n >= _SMALL_BUFFER)))
+  def of(cls, platform: Platform, nbytes: int, working: Iterable[int]
+         ) -> Footprint:
+    sizes, chip = sorted(working, reverse=True), platform.chip
+    others = [n for n in sizes[1:] if chip and n >= chip.smallest]
+    return cls(platform, nbytes, (*sizes[:1], *others))
 
   def plus(self, other: Footprint) -> Footprint:
-    return Footprint.of(self.nbytes + other.nbytes,
+    return Footprint.of(self.platform, self.nbytes + other.nbytes,
                         self.largest + other.largest)
 
   @property
   def estimate(self) -> int:
-    on_chip, *others = self.largest or [0]
-    if on_chip > ON_CHIP_BUFFER:
-      return self.nbytes + int(_OVERHEAD * on_chip)
-    if sum(n > _ON_CHIP_TOTAL / 2 for n in self.largest) > _TURNS:
+    platform, chip = self.platform, self.platform.chip
+    largest, *others = self.largest or [0]
+    if not chip or largest > chip.largest:
+      return self.nbytes + int(platform.slack * largest)
+    if sum(n > chip.total / 2 for n in self.largest) > chip.turns:
       return self.nbytes
+    on_chip = largest
     for nbytes in others:
-      if on_chip + nbytes <= _ON_CHIP_TOTAL:
+      if on_chip + nbytes <= chip.total:
         on_chip += nbytes
     return self.nbytes - on_chip

@@ -20,15 +20,16 @@ the number of times that it runs, and its carry makes a cycle.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 import dataclasses
 import math
 from typing import NamedTuple
 
 from jax._src import core
 from jax._src.interpreters import partial_eval as pe
+from jax._src.remat.ir import calls
 from jax._src.remat.ir import jaxprs
-from jax._src.remat.offload import bytes_per_device
+from jax._src.remat.ir.sizes import bytes_per_device
 from jax._src.remat.split import loop_invariants
 from jax._src.util import safe_zip, split_list, weakref_lru_cache
 
@@ -53,6 +54,7 @@ class Op(NamedTuple):
   outputs: list[int]
   trips: int = 1
   inside: tuple[core.JaxprEqn, ...] = ()
+  operands: Sequence[Node] = ()  # The inputs in their places, among literals.
 
 
 @dataclasses.dataclass
@@ -79,18 +81,18 @@ def _count_equations(jaxpr: core.Jaxpr) -> int:
              for eqn in jaxpr.eqns)
 
 
-def static_bytes(aval: core.AbstractValue, loops: tuple[int, ...] = ()) -> int:
-  nbytes = bytes_per_device(aval)
-  if not core.is_constant_shape((nbytes, *loops)):
+def check_static(aval: core.AbstractValue, loops: tuple[int, ...] = ()) -> None:
+  if not core.is_constant_shape((bytes_per_device(aval), *loops)):
     raise ValueError("Memory can be counted only for static shapes, but the "
                      f"function has a value of type {aval.str_short()}.")
-  return nbytes
 
 
 class Graph:
-  """``ops`` is in program order, and ``loops`` has each loop's span in it."""
+  """``ops`` is in program order. ``loops`` and ``branches`` are spans of it."""
 
-  def __init__(self, jaxpr: core.Jaxpr) -> None:
+  def __init__(self, jaxpr: core.Jaxpr,
+               nbytes: Callable[[core.AbstractValue], int] = bytes_per_device
+               ) -> None:
     if (count := _count_equations(jaxpr)) > MAX_EQUATIONS:
       raise ValueError(
           f"The function has {count:,} equations once its calls are inlined, "
@@ -99,15 +101,20 @@ class Graph:
     self.values: list[Value] = []
     self.ops: list[Op] = []
     self.loops: list[range] = []
+    self.branches: list[list[range]] = []
+    self._nbytes = nbytes
     self.inputs = [self._value(aval, ()) for aval in jaxpr.in_avals]
     self.scope = Scope(jaxpr)
+    self.starts: list[int] = []  # Of each equation of ``jaxpr``, and the end.
     self.outputs = self._visit(self.scope, self.inputs, _Place())
+    self.starts.append(len(self.ops))
 
   def _value(self, aval: core.AbstractValue, loops: tuple[int, ...]) -> int:
-    self.values.append(Value(aval, static_bytes(aval, loops), loops))
+    check_static(aval, loops)
+    self.values.append(Value(aval, self._nbytes(aval), loops))
     return len(self.values) - 1
 
-  def _emit(self, eqn: core.JaxprEqn | None, args: Iterable[Node],
+  def _emit(self, eqn: core.JaxprEqn | None, args: Sequence[Node],
             avals: Sequence[core.AbstractValue], place: _Place) -> list[int]:
     inputs = [*(x for x in args if x is not None), *place.index]
     depth = max([place.pinned, *(len(self.values[x].loops) for x in inputs)])
@@ -115,7 +122,7 @@ class Graph:
     loops = place.loops if stays else place.loops[:depth]
     outputs = [self._value(aval, loops) for aval in avals]
     self.ops.append(
-        Op(eqn, inputs, outputs, math.prod(place.loops), place.inside))
+        Op(eqn, inputs, outputs, math.prod(place.loops), place.inside, args))
     return outputs
 
   def _visit(self, scope: Scope, args: Sequence[Node], place: _Place
@@ -125,11 +132,13 @@ class Graph:
     env = dict(safe_zip(jaxpr.all_invars, [*consts, *args]))
     read = lambda x: env[x] if isinstance(x, core.Var) else None
     for i, eqn in enumerate(jaxpr.eqns):
+      if scope is self.scope:
+        self.starts.append(len(self.ops))
       eqn, args = pe.as_policies_see(eqn), [read(x) for x in eqn.invars]
       if bodies := jaxprs.bodies(eqn):
         scope.calls[i] = [Scope(body) for body in bodies]
         results = self._open(eqn, scope.calls[i], args, place)
-        defines = eqn.primitive.name in ("scan", "cond", "shard_map")
+        defines = not calls.of(eqn).inlines
       else:
         scope.ops[i] = len(self.ops)
         results = self._emit(eqn, args, [v.aval for v in eqn.outvars], place)
@@ -142,25 +151,31 @@ class Graph:
 
   def _open(self, eqn: core.JaxprEqn, scopes: list[Scope], args: list[Node],
             outer: _Place) -> Sequence[Node]:
-    name = eqn.primitive.name
+    call = calls.of(eqn)
     place = outer._replace(inside=(*outer.inside, eqn))
-    if name == "scan":
-      return self._open_scan(eqn, scopes[0], args, outer, place)
+    if call.loop:
+      return self._open_loop(eqn, *call.loop(eqn.params), scopes[0], args,
+                             outer, place)
     place = place._replace(pinned=len(place.loops))
-    if name not in ("cond", "shard_map"):
+    if call.inlines:
       return self._visit(scopes[0], args, place)
-    if name == "cond":
-      index, *args = args
-      if index is not None:
-        place = place._replace(index=(*place.index, index))
-    results = [self._visit(scope, args, place) for scope in scopes]
+    index, args = split_list(args, [call.leading])
+    place = place._replace(
+        index=(*place.index, *(x for x in index if x is not None)))
+    results, spans = [], []
+    for scope in scopes:
+      start = len(self.ops)
+      results.append(self._visit(scope, args, place))
+      spans.append(range(start, len(self.ops)))
+    if call.exclusive:
+      self.branches.append(spans)
     return [self._emit(None, ways, [v.aval], place)[0]
             for v, *ways in zip(eqn.outvars, *results)]
 
-  def _open_scan(self, eqn: core.JaxprEqn, scope: Scope, args: list[Node],
-                 outer: _Place, place: _Place) -> list[int]:
-    num_consts, num_carry, _ = map(len, eqn.params["ft_in"].unpack())
-    loops = *place.loops, eqn.params["length"]
+  def _open_loop(self, eqn: core.JaxprEqn, num_consts: int, num_carry: int,
+                 scope: Scope, args: list[Node], outer: _Place, place: _Place
+                 ) -> list[int]:
+    loops = *place.loops, calls.trips(eqn)
     place = place._replace(loops=loops)
     each_step = place._replace(pinned=len(loops))
     start = len(self.ops)
@@ -204,9 +219,7 @@ class Graph:
     if not (eqn and rule and jaxprs.called(eqn)):
       return op.outputs
     # An unopened call, such as a while loop, may not affect all its results.
-    inputs = iter(op.inputs)
-    marked = [isinstance(x, core.Var) and next(inputs) in found
-              for x in eqn.invars]
+    marked = [x in found for x in op.operands]
     _, _, affected, _, _ = rule(pe.everything_saveable, marked,
                                 [True] * len(marked), eqn)
     return [x for x, a in zip(op.outputs, affected) if a]

@@ -16,64 +16,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 import dataclasses
-import math
-import numbers
 
 import numpy as np
 
 from jax._src import core
 from jax._src.interpreters import partial_eval as pe
 from jax._src.remat import policies
-from jax._src.remat.ir import jaxprs
 from jax._src.remat.model import costs
-from jax._src.remat.model.graph import Graph, Op
+from jax._src.remat.model.graph import Graph, Node, Op
 from jax._src.remat.solve import solver
-from jax._src.state.types import AbstractRef, AccumEffect, WriteEffect
+from jax._src.state.types import (
+    AbstractRef, AccumEffect, RefEffect, WriteEffect)
 
-CostFn = Callable[..., float]
-
-_ASSUMED_WHILE_TRIPS = 16
-
-
-def _inner_jaxprs(eqn: core.JaxprEqn) -> list[core.Jaxpr]:
-  """The jaxprs that make up all of ``eqn``'s work, if any do."""
-  names = ("call_hi_primitive", "composite", "compute_on", "cond", "custom_",
-           "eval_jaxpr", "jit", "program_order", "remat", "scan", "shard_map",
-           "while", "xla_metadata_call", "checkpointed_scan")
-  return jaxprs.called(eqn) if eqn.primitive.name.startswith(names) else []
-
-
-def total(eqn: core.JaxprEqn, measure: Callable[[core.JaxprEqn], float]
-          ) -> float:
-  """The sum of ``measure`` over the primitives that ``eqn`` runs."""
-  if not (inner := _inner_jaxprs(eqn)):
-    return measure(eqn)
-  totals = [sum(total(pe.as_policies_see(e), measure) for e in jaxpr.eqns)
-            for jaxpr in inner]
-  if eqn.primitive.name == "while":
-    return _ASSUMED_WHILE_TRIPS * sum(totals)
-  combine = max if eqn.primitive.name == "cond" else sum
-  return eqn.params.get("length", 1) * combine(totals)
-
-
-def eqn_cost(eqn: core.JaxprEqn, cost: CostFn | None) -> float:
-  def ask(eqn: core.JaxprEqn) -> float:
-    assert cost is not None
-    answer = cost(eqn.primitive, *(x.aval for x in eqn.invars), **eqn.params)
-    if not (isinstance(answer, numbers.Real) and 0 <= answer < math.inf):
-      raise ValueError(
-          "The `cost` function of `memory_budget` must return a finite number "
-          f"that is not negative, but for {eqn.primitive} it gave {answer!r}.")
-    return float(answer)
-  return total(eqn, ask if cost else costs.default_cost)
+_HARMLESS = core.NamedAxisEffect, core.InternalMutableArrayEffect
 
 
 def has_effects(op: Op) -> bool:
-  harmless = core.NamedAxisEffect, core.InternalMutableArrayEffect
   effects = op.eqn.effects if op.eqn else ()
-  return not all(isinstance(e, harmless) for e in effects)
+  return not all(isinstance(e, _HARMLESS) for e in effects)
 
 
 def written_refs(jaxpr: core.Jaxpr) -> list[core.Var]:
@@ -88,11 +50,15 @@ def _may_change(aval: core.AbstractValue) -> bool:
 
 
 def forward_only(graph: Graph) -> set[int]:
-  """The operations on outside refs that running again would get wrong."""
+  """The operations that JAX's split would run again, and so get wrong."""
   refs = {x for x in graph.inputs if _may_change(graph.values[x].aval)}
   return {i for i, op in enumerate(graph.ops)
           if op.eqn and op.eqn.primitive in pe.partial_eval_jaxpr_custom_rules
-          and not refs.isdisjoint(op.inputs)}
+          and (not refs.isdisjoint(op.inputs) or _is_observed(op.eqn))}
+
+
+def _is_observed(eqn: core.JaxprEqn) -> bool:
+  return any(not isinstance(e, (*_HARMLESS, RefEffect)) for e in eqn.effects)
 
 
 def _runs_only_once(op: Op) -> bool:
@@ -102,10 +68,11 @@ def _runs_only_once(op: Op) -> bool:
       _may_change(x.aval) and not x.aval.kind.grad for x in op.eqn.invars)
 
 
-def _needed(graph: Graph, tangents: set[int], once: set[int]) -> list[int]:
+def _needed(graph: Graph, tangents: set[int], once: set[int],
+            results: Sequence[Node]) -> list[int]:
   """The primal values that tangents, or effects that are replayed, read."""
   producer = {x: op for op in graph.ops for x in op.outputs}
-  stack = [x for x in graph.outputs if x in tangents]
+  stack = [x for x in results if x in tangents]
   for i, op in enumerate(graph.ops):
     if op.eqn and pe.has_effects(op.eqn) and not (
         i in once and tangents.isdisjoint(op.inputs)):
@@ -119,10 +86,14 @@ def _needed(graph: Graph, tangents: set[int], once: set[int]) -> list[int]:
   return sorted(seen - tangents)  # type: ignore
 
 
-def build(graph: Graph, unknowns: Sequence[bool], cost: CostFn | None
-          ) -> solver.Problem:
-  """``unknowns`` marks the inputs that only the backward pass has."""
-  tangents = graph.dependents(x for x, u in zip(graph.inputs, unknowns) if u)
+def backward_values(graph: Graph, unknowns: Sequence[bool]) -> set[int]:
+  """The values that only the backward pass has, given those inputs."""
+  return graph.dependents(x for x, u in zip(graph.inputs, unknowns) if u)
+
+
+def build(graph: Graph, tangents: set[int], cost: costs.CostFn | None,
+          results: Sequence[Node]) -> solver.Problem:
+  """``results`` are what the backward pass is for, among other values."""
   producer = np.full(len(graph.values), -1)
   op_costs = np.zeros(len(graph.ops))
   once = forward_only(graph).union(
@@ -136,12 +107,17 @@ def build(graph: Graph, unknowns: Sequence[bool], cost: CostFn | None
     if i in once:
       op_costs[i] = np.inf
     elif op.eqn:
-      op_costs[i] = op.trips * eqn_cost(op.eqn, cost)
+      op_costs[i] = op.trips * costs.eqn_cost(op.eqn, cost)
+  for spans in graph.branches:  # Together they cost what the dearest one does.
+    totals = [np.nan_to_num(op_costs[s.start:s.stop], posinf=0).sum()
+              for s in spans]
+    if any(totals):
+      op_costs[spans[0].start:spans[-1].stop] *= max(totals) / sum(totals)
   size = [v.stacked_bytes if isinstance(v.aval, core.ShapedArray) else np.inf
           for v in graph.values]
   return solver.Problem(np.array(size, float), producer, op_costs,
                         np.array(reads, int).reshape(-1, 2),
-                        np.array(_needed(graph, tangents, once), int))
+                        np.array(_needed(graph, tangents, once, results), int))
 
 
 def bytes_without_checkpoint(graph: Graph, problem: solver.Problem) -> float:

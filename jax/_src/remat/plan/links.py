@@ -20,10 +20,18 @@ from collections.abc import Hashable, Iterator, Sequence
 import dataclasses
 import itertools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from jax._src import core
-from jax._src.remat.model import problem
+from jax._src.interpreters import partial_eval as pe
+from jax._src.remat.ir import jaxprs
+from jax._src.remat.ir import sizes
+from jax._src.remat.model import costs
+from jax._src.remat.model.device import Device
+from jax._src.remat.model.live import Live
+from jax._src.remat.plan import inlining
 from jax._src.remat.plan import segments
 from jax._src.remat.plan import tradeoff
 from jax._src.remat.plan.segments import mask
@@ -33,102 +41,159 @@ from jax._src.util import partition_list
 _TINY_BYTES = 64  # Such as a key.
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Solved:
-  """What the links of one function share, at any depth."""
-  cost: problem.CostFn | None
+  """What holds under any budget, for the pieces of one function."""
+  cost: costs.CostFn | None
   sharing: Sharing = dataclasses.field(default_factory=Sharing)
   tradeoffs: dict[Hashable, tradeoff.Tradeoff] = dataclasses.field(
       default_factory=dict)
+  memo: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
+
+
+class Setting(NamedTuple):
+  """What surrounds a jaxpr that is planned."""
+  device: Device
+  varied: tuple[bool, ...]  # The inputs that have tangents.
+  # The inputs that are there whatever the plan is, unlike a loop's carry.
+  given: tuple[bool, ...]
+  counts_gradients: bool  # Whether their gradients are temporary memory.
+  in_loop: bool = False
 
 
 class Link(NamedTuple):
   eqns: list[core.JaxprEqn]  # Slices of its inputs, then one call.
-  # The bytes and last use of what later links read, apart from results.
-  handed_on: list[tuple[int, int]]
-  passing: int  # The bytes of the cotangents that are for earlier links.
+  call: Call
+  # What later links read, apart from results: variable, bytes and last use.
+  handed_on: list[tuple[core.Var, int, int]]
+  passing: int  # The bytes of the gradients that wait while it runs.
   tradeoff: tradeoff.Tradeoff | None  # None if it is only planned inside.
-  nest: core.JaxprEqn | None  # Its one equation, if that can be planned inside.
+  nest: core.JaxprEqn | None  # Its one equation, if it stands alone.
 
 
 class Links:
-  """``varied`` have tangents. The gradients of ``free`` are not temporary."""
 
-  def __init__(self, solved: Solved, jaxpr: core.Jaxpr, varied: Sequence[bool],
-               free: Sequence[bool], in_loop: bool) -> None:
-    self.jaxpr = jaxpr = segments.inline_wrappers(jaxpr)
-    self.varied = set(itertools.compress(jaxpr.invars, varied))
-    self.free = set(itertools.compress(jaxpr.invars, free))
-    self._solved, self._in_loop = solved, in_loop
-    self._cuts = segments.Cuts(jaxpr, partition_list(free, jaxpr.invars)[0])
+  def __init__(self, solved: Solved, jaxpr: core.Jaxpr, setting: Setting
+               ) -> None:
+    self.jaxpr = jaxpr = inlining.inlined(jaxpr, segments.is_worth_inlining)
+    self.solved, self.setting, self.device = solved, setting, setting.device
+    self.varied = set(itertools.compress(jaxpr.invars, setting.varied))
+    self.given = set(itertools.compress(jaxpr.invars, setting.given))
+    self._cuts = segments.Cuts(
+        jaxpr, partition_list(setting.given, jaxpr.invars)[0], self.device)
     self._results = {v for v in jaxpr.outvars if isinstance(v, core.Var)}
-    self._stops = self._cuts.positions[1:]
+    self._starts, self._stops = self._cuts.positions, self._cuts.positions[1:]
+    self._gradients = np.zeros(len(jaxpr.eqns) + 1)
+    for v in self.varied & self.given if setting.counts_gradients else ():
+      self._gradients[self._cuts.last_use.get(v, 0)] += self.device.nbytes(v.aval)
+    self._gradients = self._gradients[::-1].cumsum()[::-1]
 
     slices, pieces, nests = [], [], []
     for start, stop in itertools.pairwise(self._cuts.positions):
       rest, own = _split_off_slices(eqns := jaxpr.eqns[start:stop])
-      _follow(own, self.free)
+      _follow(own, self.given)
       slices.append(own)
       pieces.append(self._cuts.piece(rest, stop))
-      nests.append(eqns[0] if len(eqns) == 1 and segments.is_nest(*eqns)
-                   else None)
+      nests.append(pe.as_policies_see(eqns[0])
+                   if len(eqns) == 1 and segments.is_nest(*eqns) else None)
     # One nest is most of its function, and is not recomputed with neighbors.
     self._one_nest = sum(map(bool, nests)) == 1
     calls = solved.sharing.calls(pieces, jaxpr)
-    # The first layer, though its input is free, is solved with the others.
-    self._free_operands: dict[Hashable, tuple[bool, ...]] = {}
+    # The first layer, though its input is given, is solved with the others.
+    self._exempt: dict[Hashable, tuple[bool, ...]] = {}
     for call in calls:
-      own = mask(call.invars, self.free)
-      self._free_operands[call.shape] = tuple(
-          map(min, own, self._free_operands.get(call.shape, own)))
-    self.all = list(map(self._link, slices, calls, nests, self._stops))
+      own = mask(call.invars, self.given)
+      self._exempt[call.shape] = tuple(
+          map(min, own, self._exempt.get(call.shape, own)))
+    self.all = list(map(self._link, itertools.count(), slices, calls, nests))
 
-  def _link(self, slices: list[core.JaxprEqn], call: Call,
-            nest: core.JaxprEqn | None, stop: int) -> Link:
+  def tradeoff(self, call: Call, device: Device, as_written: bool = False
+               ) -> tradeoff.Tradeoff:
+    varied, in_loop = mask(call.invars, self.varied), self.setting.in_loop
+    exempt = self._exempt.get(call.shape) or mask(call.invars, self.given)
+    key = call.shape, varied, exempt, device, in_loop, as_written
+    if (found := self.solved.tradeoffs.get(key)) is None:
+      found = self.solved.tradeoffs[key] = tradeoff.solve(
+          call.body, varied, exempt, device, self.solved.cost, in_loop,
+          as_written)
+    return found
+
+  def _link(self, index: int, slices: list[core.JaxprEqn], call: Call,
+            nest: core.JaxprEqn | None) -> Link:
     _follow(slices, self.varied)
-    varied = mask(call.invars, self.varied)
-    if nest and self._one_nest:
-      found = None
-      outputs = [any(varied) and tradeoff.has_tangent(v.aval)
+    stop, written = self._stops[index], bool(nest and inlining.offloads(nest))
+    if nest and not written and (
+        nest.primitive is segments.accumulation_p
+        or jaxprs.bodies(nest) and (self._one_nest or segments.cannot_replay(nest))):
+      found, any_varied = None, any(mask(call.invars, self.varied))
+      outputs = [any_varied and tradeoff.has_tangent(v.aval)
                  for v in call.outvars]
     else:
-      known, free = self._solved.tradeoffs, self._free_operands[call.shape]
-      key = call.shape, varied, free, self._in_loop
-      if (found := known.get(key)) is None:
-        found = known[key] = tradeoff.solve(call.body, varied, free,
-                                            self._solved.cost, self._in_loop)
+      found = self.tradeoff(call, self.device, written)
       outputs = found.varied
     self.varied.update(itertools.compress(call.outvars, outputs))
     eqns = [*slices, call.eqn(core.eval_jaxpr_p, call_jaxpr=call.body)]
-    handed_on = [(segments.nbytes([v]), last_use)
+    handed_on = [(v, self.device.nbytes(v.aval), last_use)
                  for eqn in eqns for v in eqn.outvars
                  if (last_use := self._cuts.last_use.get(v, -1)) >= stop
                  and v not in self._results]
-    passing = int(self._cuts.live[stop]) - segments.nbytes(call.outvars)
-    return Link(eqns, handed_on, passing, found, nest)
+    passing = (self._cuts.live[stop] - self.device.total(call.outvars)
+               + self._gradients[self._starts[index]])
+    return Link(eqns, call, handed_on, int(passing), found, nest)
 
-  def handed_on(self, links: range) -> int:
-    """The bytes that these links leave for later ones to read."""
-    stop = self._stops[links[-1]]
-    return sum(nbytes for i in links
-               for nbytes, last_use in self.all[i].handed_on
-               if last_use >= stop)
+  def handed_on(self, run: range) -> list[tuple[core.Var, int]]:
+    """What these links leave for later ones to read, with its bytes."""
+    stop = self._stops[run[-1]]
+    return [(v, nbytes) for i in run
+            for v, nbytes, last_use in self.all[i].handed_on if last_use >= stop]
+
+  def describe(self, v: core.Var) -> Live:
+    eqn = jaxprs.producers(self.jaxpr).get(v)
+    return Live(v.aval, self.device.nbytes(v.aval),
+                eqn.primitive.name if eqn else "carry",
+                (eqn.source_info,) if eqn else ())
+
+  def own_inputs(self, run: range) -> list[core.Var]:
+    """What earlier links keep for these alone, and is worth moving."""
+    start, stop = self._starts[run[0]], self._stops[run[-1]]
+    first = self._cuts.first_use
+    made = {v for i in run for e in self.all[i].eqns for v in e.outvars}
+    return [x for x in dict.fromkeys(
+        x for i in run for x in self.all[i].call.invars
+        if isinstance(x, core.Var))
+            if x not in made and x not in self.given
+            and x not in self.jaxpr.constvars
+            and isinstance(x.aval, core.ShapedArray) and not sizes.on_host(x.aval)
+            and start <= first[x] and self._cuts.last_use[x] < stop
+            and self.device.nbytes(x.aval) >= tradeoff.SMALLEST_TRANSFER]
+
+  def width(self, link: int) -> int:
+    """The bytes that are live where this link starts."""
+    return int(self._cuts.live[self._starts[link]])
 
   def cotangents(self, link: int) -> int:
-    """The bytes that are live when this link's backward pass starts."""
-    return int(self._cuts.live[self._stops[link]])
+    """The bytes of all gradients, when this link's backward pass starts."""
+    return self.width(link + 1) + int(self._gradients[self._starts[link]])
 
-  def joined(self, runs: Sequence[range]
+  def flat(self, runs: Sequence[range]
+           ) -> Iterator[tuple[list[core.JaxprEqn], Call]]:
+    """Each run as one call of its own equations, after slices of its inputs."""
+    parts = [_split_off_slices(
+        self.jaxpr.eqns[self._starts[run[0]]:self._stops[run[-1]]])
+             for run in runs]
+    pieces = [self._cuts.piece(eqns, self._stops[run[-1]])
+              for (eqns, _), run in zip(parts, runs)]
+    return zip([slices for _, slices in parts],
+               self.solved.sharing.calls(pieces, self.jaxpr))
+
+  def joined(self, runs: Sequence[range], eqns: Sequence[list[core.JaxprEqn]]
              ) -> Iterator[tuple[list[core.JaxprEqn], Call]]:
-    """Each run of links as one call, after slices too small to recompute."""
-    before, pieces = [], []
-    for run in runs:
-      eqns, tiny = _split_off_slices(
-          [eqn for i in run for eqn in self.all[i].eqns], _TINY_BYTES)
-      before.append(tiny)
-      pieces.append(self._cuts.piece(eqns, self._stops[run[-1]]))
-    return zip(before,
-               self._solved.sharing.calls(pieces, self.jaxpr, keep_scopes=True))
+    """Each run's ``eqns`` as one call, after slices too small to recompute."""
+    parts = [_split_off_slices(own, _TINY_BYTES) for own in eqns]
+    pieces = [self._cuts.piece(rest, self._stops[run[-1]])
+              for (rest, _), run in zip(parts, runs)]
+    return zip([tiny for _, tiny in parts],
+               self.solved.sharing.calls(pieces, self.jaxpr, keep_scopes=True))
 
 
 def _split_off_slices(eqns: list[core.JaxprEqn], max_bytes: float = math.inf
@@ -137,7 +202,7 @@ def _split_off_slices(eqns: list[core.JaxprEqn], max_bytes: float = math.inf
   made = {v for eqn in eqns for v in eqn.outvars}
   of_input = [eqn.primitive.name == "slice"
               and isinstance(x := eqn.invars[0], core.Var) and x not in made
-              and segments.nbytes(eqn.outvars) <= max_bytes for eqn in eqns]
+              and costs.bytes_written(eqn) <= max_bytes for eqn in eqns]
   return (eqns, []) if all(of_input) else partition_list(of_input, eqns)
 
 

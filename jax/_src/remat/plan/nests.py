@@ -12,132 +12,161 @@
 # See the License for the specific language governing permissions and
 # limitations under the License.
 
-"""Plans the inside of a ``scan``, ``cond``, ``shard_map`` or ``jit``."""
+"""The options for a loop, a branch or another call, which is planned inside."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterator, Sequence
-import contextlib
+from collections.abc import Iterator, Sequence
+import functools
 import math
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
-from jax._src import config
 from jax._src import core
-from jax._src import flattree as ft
-from jax._src import shard_map
-from jax._src.interpreters import partial_eval as pe
+from jax._src.lax.control_flow import checkpointed_scan
 from jax._src.lax.control_flow.binomial import Schedule
-from jax._src.lax.control_flow.checkpointed_scan import checkpointed_scan_p
-from jax._src.mesh import use_abstract_mesh
+from jax._src.remat.ir import calls
 from jax._src.remat.ir import jaxprs
+from jax._src.remat.model.live import Live
+from jax._src.remat.plan import plan
 from jax._src.remat.plan import tradeoff
-from jax._src.remat.plan.segments import nbytes
+from jax._src.remat.plan.links import Setting
+from jax._src.remat.plan.ways import (
+    Chain, OnItsOwn, Outcome, Search, recomputed_flops)
 from jax._src.remat.solve import chain
 from jax._src.util import partition_list
 
-_MAX_PLANS = 48
-_SWEEP_CARRIES = 6  # What a checkpointed scan holds beside its checkpoints.
+_MAX_PATHS = 48
+_SWEEP_CARRIES = 6  # What a checkpointed loop holds beside its checkpoints.
+# A while loop's length is not known. More checkpoints than these gain little.
+_WHILE_TRIPS, _WHILE_CHECKPOINTS = 1000, (2, 3, 4, 6, 8, 11, 16, 23, 32, 45, 64)
 
 
-class Body(Protocol):
-  """The ways to checkpoint one of a nest's jaxprs."""
-  options: list[list[chain.Option]]
-  forward_cost: float
-
-  def build(self, options: Sequence[chain.Option]) -> core.Jaxpr: ...
+class Nest(NamedTuple):
+  options: list[chain.Option]  # Without what surrounds the equation.
+  forward_cost: float = 0
+  forward_flops: int = 0
 
 
-class Inside(NamedTuple):
-  """The detail of an option for a nest. A segment's is a `tradeoff.Plan`."""
-  nest: Nest
-  plan: int
-  checkpoints: int | None = None
+def _carries(eqn: core.JaxprEqn, carry: Sequence[core.Var], count: int,
+             setting: Setting) -> list[Live]:
+  return [Live(v.aval, setting.device.nbytes(v.aval), "carry",
+               (eqn.source_info,)).stacked(count) for v in carry]
 
 
-class Nest:
-  """The ways to run one equation, each with a plan for its bodies.
+def _plans(chains: Sequence[Chain], path: chain.Path) -> tuple[plan.Plan, ...]:
+  options, plans = iter(path.options), []
+  for inner in chains:
+    own, remaining = [], len(inner.options)
+    while remaining:
+      own.append(next(options))
+      remaining -= own[-1].span
+    plans.append(inner.plan(own))
+  return tuple(plans)
 
-  ``plan_body`` takes a jaxpr, and which of its inputs are varied and free.
+
+def of_call(search: Search, eqn: core.JaxprEqn, outer: Setting) -> Nest:
+  """``outer.varied`` is of the operands that the bodies take.
+
   Branches are planned as one chain, since a ``cond`` keeps room for what each
   of them saves.
   """
+  call, bodies, trips = calls.of(eqn), jaxprs.bodies(eqn), calls.trips(eqn)
+  consts, carries = call.loop(eqn.params) if call.loop else (0, 0)
+  in_carry = [0 <= i - consts < carries for i in range(len(outer.varied))]
+  setting = Setting(
+      outer.device,
+      tuple(nz or (c and any(outer.varied) and tradeoff.has_tangent(a))
+            for nz, c, a in zip(outer.varied, in_carry, bodies[0].in_avals)),
+      tuple(not c for c in in_carry),
+      counts_gradients=bool(call.loop) and outer.device.platform.copies_rows,
+      in_loop=outer.in_loop or trips > 1)
+  with calls.inside(eqn):
+    chains = [search.chain(body, setting) for body in bodies]
+  rows = [row for inner in chains for row in inner.options]
+  costs = [inner.forward_cost for inner in chains]
+  share = max(costs) / sum(costs) if any(costs) else 1  # Only one branch runs.
+  forward_flops = max(inner.forward_flops for inner in chains)
+  carry = partition_list(in_carry, bodies[0].invars)[1]
+  carry_bytes = outer.device.total(carry)
 
-  def __init__(self, eqn: core.JaxprEqn, varied: Sequence[bool],
-               peak_bytes: int, plan_body: Callable[..., Body]) -> None:
-    bodies = jaxprs.bodies(eqn)
-    self.trips = eqn.params.get("length", 1)
-    in_carry = [False] * len(varied)
-    if eqn.primitive.name == "scan":
-      groups = enumerate(eqn.params["ft_in"].unpack())
-      in_carry = [i == 1 for i, group in groups for _ in range(len(group))]
-    varied = [nz or (c and any(varied) and tradeoff.has_tangent(a))
-              for nz, c, a in zip(varied, in_carry, bodies[0].in_avals)]
-    free = [not c for c in in_carry]
-    with _context_inside(eqn):
-      self._chains = [plan_body(body, varied, free) for body in bodies]
-    self._plans = chain.plans(
-        [row for inner in self._chains for row in inner.options],
-        peak_bytes, _MAX_PLANS, trips=max(self.trips, 1))
-    self._built: dict[int, list[core.Jaxpr]] = {}
-    self.forward_cost = sum(inner.forward_cost for inner in self._chains)
+  @functools.cache
+  def plans(index: int, stacked: bool) -> tuple[plan.Plan, ...]:
+    return _plans(chains, (paths if stacked else alone)[index])
 
-    carry = nbytes(partition_list(in_carry, bodies[0].invars)[1])
-    # Saved bytes, peak with those, cost and detail.
-    self.choices: list[tuple[float, float, float, Inside]] = []
-    for i, plan in enumerate(self._plans):
-      saved, peak = self.trips * (carry + plan.kept), plan.peak
-      if eqn.primitive.name == "scan":  # Each segment copies out its rows.
-        peak = saved + max((o.peak for o in plan.options), default=0)
-      self.choices.append(
-          (saved, peak, self.trips * plan.cost, Inside(self, i)))
-    if self.trips > 4 and not bodies[0].effects:
-      lean = self._plans[0]
-      counts = np.geomspace(math.log2(self.trips), self.trips // 2, 16)
-      for n in np.unique(counts.astype(int)).tolist():
-        runs = self.trips + Schedule(self.trips, n).num_actions
-        self.choices.append((0, (n + _SWEEP_CARRIES) * carry + lean.peak,
-                             self.trips * lean.cost + runs * self.forward_cost,
-                             Inside(self, 0, n)))
+  def describe(index: int, checkpoints: int | None, eqn: core.JaxprEqn
+               ) -> Outcome:
+    inner = plans(index, not checkpoints)
+    summaries = [p.summary for p in inner]
+    chunked = [c for s in summaries for c in s.chunked]
+    busiest = max(summaries, key=lambda s: s.peak_bytes)
+    step = plan.Nested(eqn, inner, checkpoints)
+    if checkpoints:
+      held = _carries(eqn, carry, checkpoints + _SWEEP_CARRIES, outer)
+      return Outcome(step, (), [*held, *busiest.live], chunked)
+    moved = {v for o in paths[index].options for v in o.detail.offloaded}
+    kept = [v.stacked(trips) if call.loop else v
+            for s in summaries for v in s.kept]
+    kept += _carries(eqn, [v for v in carry if v not in moved], trips, outer)
+    return Outcome(step, kept, [*kept, *busiest.working] if call.loop
+                   else busiest.live, chunked)
 
-  def planned(self, eqn: Any, plan: int, checkpoints: int | None
-              ) -> core.JaxprEqn:
-    if plan not in self._built:
-      with _context_inside(eqn):
-        self._built[plan] = list(self._build(self._plans[plan]))
-    eqn = jaxprs.with_bodies(eqn, self._built[plan])
-    if checkpoints is None:
-      return eqn
-    return eqn.replace(primitive=checkpointed_scan_p,
-                       params=dict(eqn.params, checkpoints=checkpoints))
+  def option(kept: float, peak: float, cost: float, flops: float, host: float,
+             *which: int | None) -> chain.Option:
+    return chain.Option(1, kept, peak, cost, OnItsOwn(
+        int(flops), functools.partial(describe, *which)), host)
 
-  def _build(self, plan: chain.Plan) -> Iterator[core.Jaxpr]:
-    options = iter(plan.options)
-    for inner in self._chains:
-      own: list[chain.Option] = []
-      remaining = len(inner.options)
-      while remaining:
-        own.append(next(options))
-        remaining -= own[-1].span
-      yield _without_consts(inner.build(own))
+  paths = chain.paths(rows, search.peak_bytes - trips * carry_bytes, _MAX_PATHS,
+                      max(trips, 1), search.host_bytes)
+  options = []
+  for i, path in enumerate(paths):
+    kept, peak = trips * (carry_bytes + path.kept), path.peak
+    if call.loop:  # Each segment copies out its rows.
+      peak = kept + max((o.peak for o in path.options), default=0)
+      peak += carry_bytes * setting.counts_gradients
+    options.append(option(kept, peak, trips * share * path.cost,
+                          trips * recomputed_flops(path), trips * path.host, i,
+                          None))
+  if trips > 4 and checkpointed_scan.can_checkpoint(eqn):
+    alone = [p for p in chain.paths(rows, search.peak_bytes / 2, limit=1)
+             if not p.host]
+    # A sweep passes each row, and its gradient, through a branch.
+    copies = 2 * setting.counts_gradients * outer.device.total(
+        bodies[0].invars[consts + carries:])
+    counts = np.geomspace(math.log2(trips), trips // 2, 16)
+    for n in np.unique(counts.astype(int)).tolist():
+      runs = trips + Schedule(trips, n).num_actions
+      held = (n + _SWEEP_CARRIES) * carry_bytes + copies
+      options += [option(0, held + path.peak,
+                         trips * path.cost + runs * max(costs),
+                         trips * recomputed_flops(path) + runs * forward_flops,
+                         0, i, n) for i, path in enumerate(alone)]
+  return Nest(options, trips * max(costs), trips * forward_flops)
 
 
-def _without_consts(jaxpr: core.Jaxpr) -> core.Jaxpr:
-  """Inlining brings constants out, and a nest's body can have none."""
-  if not jaxpr.consts:
-    return jaxpr
-  return pe.trace_to_jaxpr_nocache(
-      lambda *args: core.eval_jaxpr_p.bind(*args, call_jaxpr=jaxpr),
-      ft.flatten_args(*jaxpr.in_avals), jaxpr.debug_info)[0]
-
-
-@contextlib.contextmanager
-def _context_inside(eqn: core.JaxprEqn) -> Generator[None]:
-  with eqn.ctx.manager, contextlib.ExitStack() as stack:
-    if eqn.primitive is shard_map.shard_map_p:
-      axes = eqn.params["mesh"], eqn.params["newly_manual_axes"]
-      stack.enter_context(shard_map._extend_axis_env(*axes))
-      stack.enter_context(use_abstract_mesh(shard_map._as_manual_mesh(*axes)))
-      stack.enter_context(config._check_vma(eqn.params["check_vma"]))
-    yield
+def of_while(search: Search, eqn: core.JaxprEqn, outer: Setting) -> Nest:
+  """``outer.varied`` is of all the operands."""
+  body = eqn.params["body_jaxpr"]
+  consts = eqn.params["body_nconsts"]
+  carry = body.invars[consts:]
+  varied = [*outer.varied[eqn.params["cond_nconsts"]:][:consts],
+            *(tradeoff.has_tangent(v.aval) for v in carry)]
+  # Each step is differentiated whole, and the sum of its gradients is kept.
+  step = tradeoff.solve(body, varied, [False] * len(varied), outer.device,
+                        search.solved.cost, in_loop=False, as_written=True)
+  choice = step.choices[0]
+  sums = outer.device.total(
+      v for v, nz in zip(body.invars[:consts], varied) if nz)
+  def describe(n: int, eqn: core.JaxprEqn) -> Outcome:
+    held = _carries(eqn, carry, n + _SWEEP_CARRIES, outer)
+    return Outcome(plan.Nested(eqn, (), n), (), [*held, *choice.working])
+  options = []
+  for n in _WHILE_CHECKPOINTS:
+    runs = 1 + Schedule(_WHILE_TRIPS, n).num_actions / _WHILE_TRIPS
+    runs *= calls.trips(eqn)
+    options.append(chain.Option(
+        1, 0, (n + _SWEEP_CARRIES) * outer.device.total(carry) + sums
+        + choice.peak.estimate, runs * step.forward_cost,
+        OnItsOwn(int(runs * step.forward_flops), functools.partial(describe, n))))
+  return Nest(options)

@@ -22,19 +22,19 @@ from collections.abc import Sequence
 import dataclasses
 import functools
 import itertools
-from typing import Any
 
 import numpy as np
 
 from jax._src import core
-from jax._src import source_info_util
 from jax._src.interpreters import partial_eval as pe
-from jax._src.remat import policies
+from jax._src.lax.control_flow import checkpointed_while
+from jax._src.remat.ir import calls
 from jax._src.remat.ir import jaxprs
 from jax._src.remat.model import costs
-from jax._src.remat.model.graph import static_bytes
+from jax._src.remat.model.device import Device
+from jax._src.remat.model.graph import check_static
 from jax._src.remat.model.problem import written_refs
-from jax._src.remat.offload import bytes_per_device
+from jax._src.remat.plan import inlining
 from jax._src.util import weakref_lru_cache
 
 # A cut may hold this much more than the narrowest among its neighbors.
@@ -42,89 +42,65 @@ _TOLERANCE = 1.5
 _NEIGHBORS = 8
 _FEW_PRODUCTS = 3  # As in an attention or a gated MLP, which is one piece.
 
+# Stands for a region that ends in the loss, until the plan is applied.
+accumulation_p = core.Primitive("remat_accumulation")
+accumulation_p.multiple_results = True
+
 
 @weakref_lru_cache
 def _num_products(jaxpr: core.Jaxpr) -> int:
-  return sum(map(_products_in, jaxpr.eqns))
+  return sum(map(products_in, jaxpr.eqns))
 
 
-def _products_in(eqn: core.JaxprEqn) -> int:
+def products_in(eqn: core.JaxprEqn) -> int:
   if costs.is_fusible(eqn.primitive):  # Most are, and this is quick.
     return 0
   return bool(costs.flops(eqn)) + sum(map(_num_products, jaxprs.called(eqn)))
-
-
-def nbytes(atoms: Sequence[core.Atom]) -> int:
-  return sum(bytes_per_device(x.aval) for x in atoms)
 
 
 def mask(atoms: Sequence[core.Atom], group: set[core.Var]) -> tuple[bool, ...]:
   return tuple(isinstance(x, core.Var) and x in group for x in atoms)
 
 
+def is_plain_while(eqn: core.JaxprEqn) -> bool:
+  return (eqn.primitive.name == "while"
+          and not checkpointed_while.checkpoints_of(eqn))
+
+
+def _stands_alone(eqn: core.JaxprEqn) -> bool:
+  """Whether ``eqn`` has ways to save memory that no segment has."""
+  return bool(calls.of(eqn).loop or is_plain_while(eqn)
+              or inlining.offloads(eqn) or eqn.primitive is accumulation_p)
+
+
+def cannot_replay(eqn: core.JaxprEqn) -> bool:
+  """Whether a checkpoint around ``eqn`` would undo or fail on a part of it."""
+  return any(is_plain_while(e) or inlining.offloads(e)
+             for body in jaxprs.bodies(eqn)
+             for e in map(pe.as_policies_see, jaxprs.all_eqns(body)))
+
+
 @weakref_lru_cache
-def _has_loop(jaxpr: core.Jaxpr) -> bool:
-  return any(e.primitive.name == "scan" for e in jaxprs.all_eqns(jaxpr))
+def _must_open(jaxpr: core.Jaxpr) -> bool:
+  return any(_stands_alone(e) or any(map(_must_open, jaxprs.bodies(e)))
+             for e in map(pe.as_policies_see, jaxpr.eqns))
 
 
-def _is_wrapper(eqn: core.JaxprEqn) -> bool:
-  """Whether ``eqn`` only calls a function that is worth cutting."""
-  params = eqn.params
-  if eqn.primitive.name not in ("jit", "eval_jaxpr", "remat2"):
-    return False
+def is_worth_inlining(eqn: core.JaxprEqn) -> bool:
   body, = jaxprs.bodies(eqn)
-  return ((_products_in(eqn) > 1 or len(body.eqns) > 100 or _has_loop(body))
-          and not jaxprs.has_placement(eqn) and not params.get("differentiated")
-          and not policies.may_offload(params.get("policy")))
+  return (eqn.primitive.name == "remat2" or products_in(eqn) > 1
+          or len(body.eqns) > 100 or _must_open(body))
 
 
 def is_nest(eqn: core.JaxprEqn) -> bool:
-  """Whether ``eqn`` cannot be inlined, and is worth planning inside."""
-  name = eqn.primitive.name
-  return name == "scan" or name in ("cond", "shard_map", "jit") and (
-      _products_in(eqn) > _FEW_PRODUCTS
-      or any(map(_has_loop, jaxprs.bodies(eqn))))
-
-
-def inline_wrappers(jaxpr: core.Jaxpr) -> core.Jaxpr:
-  if not any(_is_wrapper(pe.as_policies_see(eqn)) for eqn in jaxpr.eqns):
-    return jaxpr
-  consts: dict[int, tuple[core.Var, Any]] = {}
-  eqns: list[core.JaxprEqn] = []
-  def inline(body: core.Jaxpr, args: Sequence[core.Atom],
-             scope: source_info_util.NameStack) -> list[core.Atom]:
-    env = dict(zip(body.invars, args))
-    for v, c in zip(body.constvars, body.consts):
-      env[v], _ = consts.setdefault(id(c), (core.Var(v.aval), c))
-    read = lambda x: env[x] if isinstance(x, core.Var) else x
-    for eqn in map(pe.as_policies_see, body.eqns):
-      invars = [read(x) for x in eqn.invars]
-      source = eqn.source_info
-      if scope.stack:
-        source = source.replace(name_stack=scope + source.name_stack)
-      if _is_wrapper(eqn):
-        outs = inline(jaxprs.bodies(eqn)[0], invars, source.name_stack)
-      else:
-        outs = [core.Var(v.aval) for v in eqn.outvars]
-        effects = eqn.effects and {
-            e.replace(input=read(e.input)) if hasattr(e, "input") else e  # type: ignore
-            for e in eqn.effects}
-        eqns.append(eqn.replace(invars=invars, outvars=outs, effects=effects,
-                                source_info=source))
-      env.update(zip(eqn.outvars, outs))
-    return [read(x) for x in body.outvars]
-  outvars = inline(jaxpr, jaxpr.invars, source_info_util.NameStack())
-  constvars = [v for v, _ in consts.values()]
-  return assemble(jaxpr, [*constvars, *jaxpr.invars], outvars,
-                  eqns).with_consts([c for _, c in consts.values()])
-
-
-def assemble(like: core.Jaxpr, invars: Sequence[core.Var],
-             outvars: Sequence[core.Atom], eqns: Sequence[core.JaxprEqn]
-             ) -> core.Jaxpr:
-  return core.Jaxpr((), invars, outvars, eqns,
-                    pe.make_jaxpr_effects((), invars, outvars, eqns),
-                    like.debug_info.with_unknown_names(), like.is_high)
+  """Whether ``eqn`` is a link of its own, and not part of a piece."""
+  if costs.is_fusible(eqn.primitive):
+    return False
+  eqn = pe.as_policies_see(eqn)
+  bodies = jaxprs.bodies(eqn)
+  return _stands_alone(eqn) or (
+      bool(bodies) and not eqn.params.get("differentiated") and (
+          products_in(eqn) > _FEW_PRODUCTS or any(map(_must_open, bodies))))
 
 
 def _cut_alike(primitives: list[core.Primitive], positions: list[int]
@@ -162,14 +138,18 @@ class Cuts:
   ``carried`` inputs count as live, as they would if the loop were unrolled.
   """
 
-  def __init__(self, jaxpr: core.Jaxpr, carried: Sequence[core.Var]) -> None:
+  def __init__(self, jaxpr: core.Jaxpr, carried: Sequence[core.Var],
+               device: Device) -> None:
     self.jaxpr = jaxpr
     n = len(jaxpr.eqns)
     self.last_use = {x: i for i, eqn in enumerate(jaxpr.eqns)
                      for x in eqn.invars if isinstance(x, core.Var)}
     self.last_use.update(
         (x, n) for x in jaxpr.outvars if isinstance(x, core.Var))
-    size = functools.cache(static_bytes)
+    @functools.cache
+    def size(aval: core.AbstractValue) -> int:
+      check_static(aval)
+      return device.nbytes(aval)
     made = [carried, *(eqn.outvars for eqn in jaxpr.eqns)]
     born, dead, sizes, is_ref = np.array([
         (i, self.last_use[v] + 1, size(v.aval),
@@ -193,13 +173,18 @@ class Cuts:
       primitives.reverse()
     self.positions = [p for p in positions if p in (0, n) or not refs[p]]
 
+  @functools.cached_property
+  def first_use(self) -> dict[core.Var, int]:
+    return {x: i for i, eqn in reversed([*enumerate(self.jaxpr.eqns)])
+            for x in eqn.invars if isinstance(x, core.Var)}
+
   def _narrow(self, width: np.ndarray) -> list[int]:
     eqns = self.jaxpr.eqns
-    heavy = [i for i, eqn in enumerate(eqns) if _products_in(eqn)]
+    heavy = [i for i, eqn in enumerate(eqns) if products_in(eqn)]
     nests = [i for i, eqn in enumerate(eqns) if is_nest(eqn)]
     if len(heavy) < 2:
       heavy = [i for i, eqn in enumerate(eqns)
-               if costs.default_cost(eqn) > nbytes(eqn.outvars)]
+               if costs.default_cost(eqn) > costs.bytes_written(eqn)]
     # The last of the narrowest places between each two heavy equations.
     gaps = [stop - int(np.argmin(width[start + 1:stop + 1][::-1]))
             for start, stop in itertools.pairwise(heavy)]

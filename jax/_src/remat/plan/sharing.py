@@ -26,8 +26,10 @@ import numpy as np
 from jax._src import core
 from jax._src import linear_util as lu
 from jax._src import util
+from jax._src.lax.control_flow import checkpointed_mark
 from jax._src.remat.ir import jaxprs
 from jax._src.remat.ir import statics
+from jax._src.remat.plan import inlining
 from jax._src.remat.plan import segments
 from jax._src.source_info_util import NameStack, SourceInfo
 
@@ -53,12 +55,12 @@ class Call(NamedTuple):
 
 
 class Sharing:
-  """Some values are known by ``id``, so the pieces must outlive this."""
 
   def __init__(self) -> None:
     self._numbers: dict[Hashable, int] = {}
     self._operations: dict[Hashable, Fingerprint] = {}
     self._bodies: dict[Hashable, core.Jaxpr] = {}
+    self._seen: list[Any] = []  # Some values in these are known by their ids.
 
   def calls(self, pieces: Sequence[segments.Piece], like: core.Jaxpr,
             keep_scopes: bool = False) -> list[Call]:
@@ -66,6 +68,7 @@ class Sharing:
 
     Pieces whose inner name scopes differ are shared unless ``keep_scopes``.
     """
+    self._seen.append(pieces)
     walks = [self._walk(piece, piece.invars) for piece in pieces]
     values = [[_literal(x) for x in literals] for _, literals in walks]
     alike = collections.defaultdict(list)
@@ -142,7 +145,8 @@ class Sharing:
       fingerprint, literals = self._walk(x, x.all_invars)
       meaning.append(
           (fingerprint, *map(_literal, literals), *map(id, x.consts)))
-      return fingerprint.shape
+      mark = checkpointed_mark.find(x)
+      return (fingerprint.shape, mark) if mark else fingerprint.shape
     if isinstance(x, tuple) and x and isinstance(x[0], core.Jaxpr):
       return tuple(self._param(eqn, name, j, meaning) for j in x)
     if isinstance(x, lu.WrappedFun):
@@ -201,4 +205,4 @@ def _body(piece: segments.Piece, lifted: Sequence[bool], scope_length: int,
                       source_info=eqn.source_info.replace(
                           name_stack=eqn.source_info.name_stack[scope_length:]))
           for eqn in piece.eqns]
-  return segments.assemble(like, invars, piece.outvars, eqns)
+  return inlining.assemble(like, invars, piece.outvars, eqns)

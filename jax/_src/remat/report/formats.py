@@ -17,11 +17,16 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 import dataclasses
 import html
 import os
+import re
 from typing import Any, NamedTuple
+
+from jax._src.remat.ir import sizes
+from jax._src.remat.model.live import Live
+from jax._src.remat.plan.plan import Chunked
 
 _MAX_ROWS = 12
 
@@ -35,6 +40,7 @@ class Residual:
   aval: Any
   operation: str
   on_host: bool
+  scope: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,22 +56,33 @@ class _Row(NamedTuple):
   cells: tuple[str, ...]
 
 
-def _scaled(amount: float, base: int, units: list[str]) -> str:
-  power = max(i for i in range(len(units)) if amount >= base**i or not i)
-  return f"{amount / base**power:.{min(power, 1)}f} {units[power]}"
-
-
-def _bytes(n: int) -> str:
-  return _scaled(n, 1024, ["B", "KiB", "MiB", "GiB", "TiB", "PiB"])
+_HEADER = "Size", "Count", "Value", "Type", "Scope", "Source"
 
 
 def _flops(n: int) -> str:
-  return _scaled(n, 1000, [f"{prefix}flop" for prefix in ("", *"kMGTPE")])
+  return sizes.scaled(n, 1000, [f"{prefix}flop" for prefix in ("", *"kMGTPE")])
 
 
 def _short(source: str) -> str:
   path, space, function = source.rpartition(" (")
   return os.path.basename(path) + space + function.rpartition("<locals>.")[2]
+
+
+def _rows(values: Iterable[tuple[int, str, str, str, str]]) -> list[_Row]:
+  """Values from one line are one row, and show the first one's scope."""
+  groups = collections.defaultdict(list)
+  for nbytes, value, aval, scope, source in values:
+    module = re.sub(r"\d+", "", scope)  # Layers that differ in their number.
+    groups[value, aval, module, source].append((nbytes, scope))
+  total = lambda group: sum(nbytes for nbytes, _ in group)
+  ordered = sorted(groups.items(), key=lambda item: -total(item[1]))
+  if len(ordered) > _MAX_ROWS:
+    rest = [(n, "") for _, group in ordered[_MAX_ROWS - 1:] for n, _ in group]
+    ordered[_MAX_ROWS - 1:] = [(("others", "", "", ""), rest)]
+  return [_Row(total(group), (
+      sizes.text(total(group)), str(len(group)), value, aval,
+      group[0][1] + ", ..." * (len({scope for _, scope in group}) > 1),
+      _short(source))) for (value, aval, _, source), group in ordered]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -75,6 +92,8 @@ class MemoryReport:
   segments: tuple[Segment, ...]  # In the order of the backward pass.
   peak_bytes: int  # An estimate of the temporary memory.
   unused_names: tuple[Hashable, ...]  # Asked for by a policy, but never saved.
+  live: tuple[Live, ...] = ()  # At the peak, largest first.
+  chunked: tuple[Chunked, ...] = ()
 
   @property
   def saved_bytes(self) -> int:
@@ -89,40 +108,43 @@ class MemoryReport:
     """Of matrix products, convolutions and fused attention."""
     return sum(segment.recomputed_flops for segment in self.segments)
 
-  def _rows(self) -> list[_Row]:
-    groups = collections.defaultdict(list)
-    for r in self.residuals:
-      value = r.operation if r.name is None else repr(r.name)
-      groups[value, r.aval.str_short(short_dtypes=True),
-             r.source].append(r.nbytes)
-    ordered = sorted(groups.items(), key=lambda group: -sum(group[1]))
-    if len(ordered) > _MAX_ROWS:
-      rest = [n for _, sizes in ordered[_MAX_ROWS - 1:] for n in sizes]
-      ordered[_MAX_ROWS - 1:] = [(("others", "", ""), rest)]
-    return [_Row(sum(sizes), (_bytes(sum(sizes)), str(len(sizes)), value, aval,
-                              _short(source)))
-            for (value, aval, source), sizes in ordered]
+  def _tables(self) -> list[tuple[str, list[_Row]]]:
+    saved = _rows((r.nbytes, r.operation if r.name is None else repr(r.name),
+                   r.aval.str_short(short_dtypes=True), r.scope, r.source)
+                  for r in self.residuals)
+    live = _rows((v.nbytes, v.operation, v.type, v.scope, v.source)
+                 for v in self.live)
+    return [(title, rows) for title, rows in [
+        ("Saved for the backward pass", saved), ("Live at the peak", live)]
+            if rows]
 
   def _totals(self) -> list[tuple[str, str]]:
     count = sum(segment.runs for segment in self.segments)
     segments = f" in {count} segment{'s' * (count > 1)}" * bool(count)
-    totals = [("Saved on device", _bytes(self.saved_bytes)),
-              ("Saved on host", _bytes(self.host_bytes)),
+    totals = [("Saved on device", sizes.text(self.saved_bytes)),
+              ("Saved on host", sizes.text(self.host_bytes)),
               ("Recomputed", _flops(self.recomputed_flops) + segments),
-              ("Estimated peak", _bytes(self.peak_bytes))]
+              ("Estimated peak", sizes.text(self.peak_bytes))]
+    regions = collections.Counter(
+        f"{c.value.type} in {c.count} chunks of axis {c.axis}"
+        f"{', with its gradient' * c.accumulates}, {_short(c.source)}"
+        for c in self.chunked)
+    totals += [("Chunked", text + f", {n} times" * (n > 1))
+               for text, n in regions.items()]
     if self.unused_names:
       totals.append(("Names that saved nothing",
                      ", ".join(map(repr, self.unused_names))))
     return totals
 
-  _HEADER = "Size", "Count", "Value", "Type", "Source"
-
   def __repr__(self) -> str:
-    table = [self._HEADER, *(row.cells for row in self._rows())]
-    widths = [max(map(len, column)) for column in zip(*table)]
-    lines = ["  ".join(f"{cell:{'>' if i < 2 else '<'}{widths[i]}}"
-                       for i, cell in enumerate(cells)).rstrip()
-             for cells in table if self.residuals]
+    lines = []
+    for title, rows in self._tables():
+      table = [_HEADER, *(row.cells for row in rows)]
+      widths = [max(map(len, column)) for column in zip(*table)]
+      lines += [f"{title}:", *(
+          "  ".join(f"{cell:{'>' if i < 2 else '<'}{widths[i]}}"
+                    for i, cell in enumerate(cells)).rstrip()
+          for cells in table), ""]
     return "\n".join([*lines, *(f"{k}: {v}" for k, v in self._totals())])
 
   def _repr_html_(self) -> str:
@@ -134,13 +156,15 @@ class MemoryReport:
       first, *rest = (cell(text, i < 2, tag) for i, text in enumerate(cells))
       bar = f'<{tag} style="width:120px">{bar}</{tag}>'
       return f"<tr>{first}{bar}{''.join(rest)}</tr>"
-    rows = self._rows()
-    largest = max((row.nbytes for row in rows), default=0) or 1
     bar = '<div style="background:#4c78a8;height:0.9em;width:{:.1%}"></div>'
-    lines = [line(self._HEADER, "", "th")] * bool(rows)
-    lines += [line(row.cells, bar.format(row.nbytes / largest), "td")
-              for row in rows]
+    lines = []
+    for title, rows in self._tables():
+      largest = max(row.nbytes for row in rows) or 1
+      lines += [f"""<tr>{cell(title, False, "th", ' colspan="7"')}</tr>""",
+                line(_HEADER, "", "th"),
+                *(line(row.cells, bar.format(row.nbytes / largest), "td")
+                  for row in rows)]
     lines += [f"""<tr>{cell(k, False, "th", ' colspan="2"')}"""
-              f"""{cell(v, False, "td", ' colspan="4"')}</tr>"""
+              f"""{cell(v, False, "td", ' colspan="5"')}</tr>"""
               for k, v in self._totals()]
     return f'<table style="border-collapse:collapse">{"".join(lines)}</table>'

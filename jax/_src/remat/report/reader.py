@@ -16,27 +16,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-import sysconfig
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from jax._src import ad_util
 from jax._src import api
+from jax._src import api_util
 from jax._src import config
 from jax._src import core
 from jax._src import source_info_util
 from jax._src import traceback_util
 from jax._src.interpreters import partial_eval as pe
-from jax._src.lax.control_flow.binomial_sweeps import Reversals
 from jax._src.remat import policies
 from jax._src.remat.ir import jaxprs
-from jax._src.remat.ir import marks
-from jax._src.remat.model import costs
-from jax._src.remat.model import peak
-from jax._src.remat.model import problem
-from jax._src.remat.offload import bytes_per_device
+from jax._src.remat.ir import sizes
+from jax._src.remat.model import device as device_lib
+from jax._src.remat.model import live
+from jax._src.remat.model import platforms
 from jax._src.remat.report import provenance
-from jax._src.remat.report.formats import MemoryReport, Residual, Segment
+from jax._src.remat.report import recomputation
+from jax._src.remat.report import usage
+from jax._src.remat.report.formats import MemoryReport, Residual
 from jax._src.tree_util import tree_leaves, tree_map
 
 traceback_util.register_exclusion(__file__)
@@ -53,12 +53,14 @@ def memory_report(f: Callable, /, *args: Any, **kwargs: Any) -> MemoryReport:
     f: the function to examine.
     *args: its arguments. Arrays may be given as :class:`jax.ShapeDtypeStruct`.
       Values that are not arrays are held fixed.
-    **kwargs: its keyword arguments, likewise.
+    **kwargs: its keyword arguments, likewise. Unless ``f`` has a parameter of
+      that name, ``platform`` is ``"cpu"``, ``"gpu"`` or ``"tpu"``, whose
+      compiler the peak is estimated for. The default is the backend in use.
 
   Returns:
     A report that prints as a table. Its attributes are ``saved_bytes``,
     ``host_bytes``, ``peak_bytes``, ``recomputed_flops``, ``residuals``,
-    ``segments`` and ``unused_names``.
+    ``live``, ``segments``, ``chunked`` and ``unused_names``.
 
   >>> import jax
   >>> from jax.ad_checkpoint import memory_report
@@ -70,18 +72,31 @@ def memory_report(f: Callable, /, *args: Any, **kwargs: Any) -> MemoryReport:
   """
   if not callable(f):
     raise TypeError(f"`f` must be the function to examine, but got {f!r}.")
-  with config.debug_key_reuse(False):
-    jaxpr, (saved, _), _ = provenance.trace_arrays(_step, f, args, kwargs)
+  platform = None if _takes_platform(f, kwargs) else kwargs.pop("platform", None)
+  platforms.check(platform)
+  with config.debug_key_reuse(False), platforms.assumed(platform):
+    jaxpr, (saved, _), traced = provenance.trace_arrays(_step, f, args, kwargs)
     num_saved = len(tree_leaves(saved))
-    residuals = _residuals(jaxpr, jaxpr.outvars[:num_saved])
-    step = pe.prune_jaxpr_outputs(
-        jaxpr, [i >= num_saved for i in range(len(jaxpr.outvars))])
-    step = pe.lower_jaxpr2(step) if step.is_high else step
-    step, _ = pe.dce_jaxpr(step, True, instantiate=True)
+    step = usage.executed(pe.prune_jaxpr_outputs(
+        jaxpr, [i >= num_saved for i in range(len(jaxpr.outvars))]))
+    device = device_lib.running(platforms.resolve(platform), jaxpr, [
+        None if isinstance(x, core.Tracer) else getattr(x, "sharding", None)
+        for x, t in zip(tree_leaves((args, kwargs)), traced) if t])
+  residuals = _residuals(jaxpr, jaxpr.outvars[:num_saved], device)
+  used = usage.of(step, device)
   return MemoryReport(
-      residuals=residuals, segments=tuple(_segments(step, 1, ())),
-      peak_bytes=peak.estimate(step),
+      residuals=residuals, segments=tuple(recomputation.segments(step)),
+      peak_bytes=used.peak_bytes, live=used.live,
+      chunked=tuple(c for plan in used.plans for c in plan.chunked),
       unused_names=_unused_names(jaxpr, {r.name for r in residuals}))
+
+
+def _takes_platform(f: Callable, kwargs: dict[str, Any]) -> bool:
+  parameters = getattr(api_util.fun_signature(f), "parameters", {})
+  value = kwargs.get("platform")
+  is_ours = isinstance(value, str) and value in platforms.PLATFORMS
+  return "platform" in parameters or not is_ours and any(
+      p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
 def _step(f: Callable, *args: Any) -> Any:
@@ -94,31 +109,18 @@ def _step(f: Callable, *args: Any) -> Any:
   return tree_leaves(pullback), pullback(tree_map(cotangent, out))
 
 
-def _source(path: Sequence[core.JaxprEqn]) -> str:
-  """The innermost line that is the user's own, rather than a library's."""
-  frames = [
-      frame for eqn in reversed(path)
-      for frame in source_info_util.user_frames(eqn.source_info.traceback)
-  ]
-  libraries = sysconfig.get_path("purelib"), sysconfig.get_path("stdlib")
-  own = [f for f in frames if not f.file_name.startswith(libraries)]
-  return next((f"{f.file_name}:{f.start_line} ({f.function_name})"
-               for f in own or frames), "")
-
-
-def _residuals(jaxpr: core.Jaxpr, saved: Sequence[core.Atom]
-               ) -> tuple[Residual, ...]:
+def _residuals(jaxpr: core.Jaxpr, saved: Sequence[core.Atom],
+               device: device_lib.Device) -> tuple[Residual, ...]:
   arguments, found = set(jaxpr.invars), []
   for v in dict.fromkeys(x for x in saved if isinstance(x, core.Var)):
     if v not in arguments:
       name, path, _ = provenance.origin(jaxpr, v)
-      found.append(
-          Residual(
-              name=None if name is None else str(name),
-              nbytes=bytes_per_device(v.aval), source=_source(path),
-              aval=v.aval, operation=_operation(path),
-              on_host=getattr(v.aval, "memory_space",
-                              None) == core.MemorySpace.Host))
+      sites = [eqn.source_info for eqn in path]
+      found.append(Residual(
+          name=None if name is None else str(name),
+          nbytes=device.nbytes(v.aval), source=live.source(sites),
+          aval=v.aval, operation=_operation(path),
+          on_host=sizes.on_host(v.aval), scope=live.scope(sites)))
   return tuple(sorted(found, key=lambda r: -r.nbytes))
 
 
@@ -127,49 +129,6 @@ def _operation(path: Sequence[core.JaxprEqn]) -> str:
     return "input or constant"
   name = path[-1].primitive.name
   return "scan carry" if name == "scan" else name
-
-
-def _is_recomputed(eqn: core.JaxprEqn) -> bool:
-  return marks.is_recomputed(eqn.source_info.name_stack)
-
-
-def _runs(eqn: core.JaxprEqn, trips: int) -> list[tuple[core.Jaxpr, int]]:
-  """What ``eqn`` calls and how often, when it runs ``trips`` times itself."""
-  called = jaxprs.called(eqn)
-  if eqn.primitive.name == "cond" and (
-      found := marks.find(Reversals, eqn.source_info.name_stack)):
-    return list(zip(called, [trips - found[-1].steps, found[-1].steps]))
-  return [(jaxpr, trips * eqn.params.get("length", 1)) for jaxpr in called]
-
-
-def _recomputed(eqn: core.JaxprEqn, trips: int
-                ) -> tuple[int, list[core.JaxprEqn]]:
-  """The flops that ``eqn`` recomputes, and a path to the first of them."""
-  if _is_recomputed(eqn):
-    return trips * int(problem.total(eqn, costs.flops)), [eqn]
-  totals, path = [], []
-  for jaxpr, runs in _runs(eqn, trips):
-    parts = [_recomputed(inner, runs) for inner in jaxpr.eqns]
-    totals.append(sum(flops for flops, _ in parts))
-    path = path or max(parts, key=lambda p: (p[0] > 0, bool(p[1])),
-                       default=(0, []))[1]
-  return sum(totals), path and [eqn, *path]
-
-
-def _segments(jaxpr: core.Jaxpr, trips: int, outer: tuple[core.JaxprEqn, ...]
-              ) -> Iterator[Segment]:
-  for eqn in jaxpr.eqns:
-    if eqn.params.get("differentiated") or _is_recomputed(eqn) or (
-        eqn.primitive.name == "checkpointed_scan"):
-      flops, path = _recomputed(eqn, 1)
-      if path:
-        yield Segment(_source([*outer, *path]), trips * flops, trips)
-    else:
-      ways = [list(_segments(inner, runs, (*outer, eqn)))
-              for inner, runs in _runs(eqn, trips)]
-      if eqn.primitive.name == "cond":
-        ways = [max(ways, key=lambda w: sum(s.recomputed_flops for s in w))]
-      yield from (segment for way in ways for segment in way)
 
 
 def _unused_names(jaxpr: core.Jaxpr, saved: set[str | None]
@@ -181,7 +140,7 @@ def _unused_names(jaxpr: core.Jaxpr, saved: set[str | None]
                     if isinstance(p, policies.Policy)
                     for name in p.wanted_names)
     # An inner checkpoint saves its values while an outer one recomputes.
-    if _is_recomputed(eqn):
+    if recomputation.is_recomputed(eqn):
       inner = [e for j in jaxprs.called(eqn) for e in jaxprs.all_eqns(j)]
       used.update(str(e.params["name"])
                   for e in map(pe.as_policies_see, [eqn, *inner])

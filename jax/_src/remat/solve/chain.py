@@ -27,7 +27,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-_MAX_PLANS = 512
+_MAX_PATHS = 512
 
 
 class Option(NamedTuple):
@@ -37,12 +37,14 @@ class Option(NamedTuple):
   peak: float  # Bytes in use during its own backward pass.
   cost: float
   detail: Any = None
+  host: float = 0  # Bytes that it keeps on the host.
 
 
-class Plan(NamedTuple):
+class Path(NamedTuple):
   peak: float
   kept: float
   cost: float
+  host: float
   options: list[Option]
 
 
@@ -64,40 +66,44 @@ def _best(peak: np.ndarray, cost: np.ndarray, budget: float, limit: int
   return order[np.append(True, cheaper)]
 
 
-def plans(options: Sequence[Sequence[Option]], budget: float, limit: int,
-          trips: int = 1) -> list[Plan]:
-  """The plan of least peak, then up to ``limit`` cheaper ones that fit.
+def paths(options: Sequence[Sequence[Option]], budget: float, limit: int,
+          trips: int = 1, host_budget: float = 0) -> list[Path]:
+  """The path of least peak, then up to ``limit`` cheaper ones that fit.
 
   ``options[i]`` are those that start at link ``i``. If the chain is the body of
-  a loop, what its other ``trips`` keep must fit too. The last plan is the best.
+  a loop, what its other ``trips`` keep must fit too. The last path is the best.
   """
   n = len(options)
-  # Per start, for each plan from there on: its peak, kept bytes and cost, and
-  # its first option with the plan that it goes on with.
-  figures, choices = {n: np.zeros((3, 1))}, {}
+  # Per start, for each path from there on: its peak, kept bytes, cost and host
+  # bytes, and its first option with the path that it goes on with.
+  figures, choices = {n: np.zeros((4, 1))}, {}
   def best(found: np.ndarray, limit: int) -> np.ndarray:
-    return _best(found[0] + (trips - 1) * found[1], found[2], budget, limit)
+    peak = found[0] + (trips - 1) * found[1]
+    if found[3].any():
+      peak[found[3] > max(host_budget / trips, found[3].min())] = np.inf
+    return _best(peak, found[2], budget, limit)
 
   for i in reversed(range(n)):
     rests = [figures[i + option.span] for option in options[i]]
     counts = np.array([rest.shape[1] for rest in rests])
-    peak, kept, cost = np.repeat(
-        np.array([(o.peak, o.kept, o.cost) for o in options[i]]).T, counts, 1)
+    peak, kept, cost, host = np.repeat(np.array(
+        [(o.peak, o.kept, o.cost, o.host) for o in options[i]]).T, counts, 1)
     found = np.concatenate(rests, axis=1)
     np.maximum(peak, kept + found[0], out=found[0])
     found[1] += kept
     found[2] += cost
-    chosen = best(found, _MAX_PLANS)
+    found[3] += host
+    chosen = best(found, _MAX_PATHS)
     starts = counts.cumsum() - counts
     first = np.searchsorted(starts, chosen, side="right") - 1
     figures[i], choices[i] = found[:, chosen], (first, chosen - starts[first])
 
-  def follow(k: int) -> Plan:
-    peak, kept, cost = figures[0][:, k]
+  def follow(k: int) -> Path:
+    peak, kept, cost, host = figures[0][:, k]
     i, chosen = 0, []
     while i < n:
       j, k = (int(column[k]) for column in choices[i])
       chosen.append(options[i][j])
       i += chosen[-1].span
-    return Plan(peak, kept, cost, chosen)
+    return Path(peak, kept, cost, host, chosen)
   return [follow(k) for k in best(figures[0], limit)]

@@ -14,18 +14,18 @@
 
 """Chooses which values to save, for the least recomputation within a budget.
 
-This sees only numbers. A plan is a cut in the graph of the computation: each
+This sees only numbers. A solution is a cut in the graph of the computation: each
 value that the backward pass needs is either saved, at the price of its bytes,
 or recomputed, which makes its operation's inputs needed in turn.
 
-1. At a fixed price per byte, the best plan is a minimum cut. We search on the
-   price until two neighboring plans bracket the budget.
+1. At a fixed price per byte, the best is a minimum cut. We search on the
+   price until two neighboring cuts bracket the budget.
 2. Those two are spliced along the program, at the last place that fits.
 3. A window of operations around the splice is solved exactly, as an integer
    program. A problem that fits in the window is solved to optimality.
 
 Work is bounded by counts and never by the clock, so that every host of a job
-reaches the same plan.
+reaches the same cut.
 """
 
 from __future__ import annotations
@@ -34,6 +34,7 @@ from collections.abc import Sequence
 import dataclasses
 import functools
 import itertools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,9 +42,10 @@ import numpy as np
 WINDOW = 300
 _MAX_PRICES = 32
 _MAX_BRANCHES = 2000
-# Gaps between plans, as shares of the whole range of size times that of cost.
+# Gaps between cuts, as shares of the whole range of size times that of cost.
 _WIDE_GAP, _NARROW_GAP = 0.1, 0.001
 _SMALL_GAIN = 0.02  # As a share of the whole range of cost.
+_UNITS = 2**16  # Into which the integer program divides a budget.
 _UNCUTTABLE = 2**30  # SciPy's capacities are 32-bit.
 
 
@@ -75,7 +77,7 @@ class Problem:
     return len(self.size) + len(self.cost)
 
 
-class Plan(NamedTuple):
+class Cut(NamedTuple):
   saved: np.ndarray       # A mask of the values.
   recomputed: np.ndarray  # A mask of the operations.
   size: float
@@ -97,7 +99,7 @@ def _reachable(problem: Problem, matrix: Any) -> np.ndarray:
   return mask
 
 
-def evaluate(problem: Problem, allowed: np.ndarray) -> Plan:
+def evaluate(problem: Problem, allowed: np.ndarray) -> Cut:
   """Recomputes what is needed of ``allowed``, and saves the rest."""
   n = len(problem.size)
   rows, columns = problem.edges
@@ -106,12 +108,12 @@ def evaluate(problem: Problem, allowed: np.ndarray) -> Plan:
       problem, _matrix(problem, np.ones(keep.sum()), rows[keep], columns[keep]))
   recomputed = live[n:problem.source]
   saved = live[:n] & ~np.append(recomputed, True)[problem.producer]
-  return Plan(saved, recomputed, problem.size[saved].sum(),
+  return Cut(saved, recomputed, problem.size[saved].sum(),
               problem.cost[recomputed].sum())
 
 
 def _min_cut(problem: Problem, size: np.ndarray, cost: np.ndarray, bound: float
-             ) -> Plan:
+             ) -> Cut:
   """Minimizes the sum of these weights, known to be at most ``bound``."""
   from scipy.sparse import csgraph
   n, sink = len(size), problem.source + 1
@@ -132,16 +134,16 @@ def _only_limits(weights: np.ndarray) -> np.ndarray:
   return np.where(np.isinf(weights), np.inf, 0.)
 
 
-def smallest(problem: Problem) -> Plan:
-  """A plan that saves as few bytes as possible."""
-  plan = evaluate(problem, np.isfinite(problem.cost))
-  if not plan.size:
-    return plan
-  return _min_cut(problem, problem.size, _only_limits(problem.cost), plan.size)
+def smallest(problem: Problem) -> Cut:
+  """A cut that saves as few bytes as possible."""
+  cut = evaluate(problem, np.isfinite(problem.cost))
+  if not cut.size:
+    return cut
+  return _min_cut(problem, problem.size, _only_limits(problem.cost), cut.size)
 
 
-def _cheapest(problem: Problem) -> Plan:
-  """The smallest among the plans that recompute as little as possible."""
+def _cheapest(problem: Problem) -> Cut:
+  """The smallest among the cuts that recompute as little as possible."""
   unavoidable = problem.cost == 0
   stuck = np.isinf(problem.size) & (problem.producer >= 0)
   unavoidable[problem.producer[stuck]] = True
@@ -149,36 +151,36 @@ def _cheapest(problem: Problem) -> Plan:
       problem, cost=np.where(unavoidable, problem.cost, np.inf)))
 
 
-def _between(problem: Problem, lean: Plan, rich: Plan) -> Plan | None:
-  """A plan below the line through these two, if there is one."""
+def _between(problem: Problem, lean: Cut, rich: Cut) -> Cut | None:
+  """A cut below the line through these two, if there is one."""
   if rich.size <= lean.size or lean.cost <= rich.cost:
     return None
   price = (lean.cost - rich.cost) / (rich.size - lean.size)
   total = lean.cost + price * lean.size
-  plan = _min_cut(problem, price * problem.size, problem.cost, total)
-  below = plan.cost + price * plan.size < total * (1 - 1e-9)
-  return plan if below and lean.size < plan.size < rich.size else None
+  cut = _min_cut(problem, price * problem.size, problem.cost, total)
+  below = cut.cost + price * cut.size < total * (1 - 1e-9)
+  return cut if below and lean.size < cut.size < rich.size else None
 
 
-def frontier(problem: Problem, limit: int) -> list[Plan]:
-  """Up to ``limit`` good plans of different sizes, the smallest first."""
-  plans = [smallest(problem), _cheapest(problem)]
+def frontier(problem: Problem, limit: int) -> list[Cut]:
+  """Up to ``limit`` good cuts of different sizes, the smallest first."""
+  cuts = [smallest(problem), _cheapest(problem)]
   area = lambda gap: (gap[1].size - gap[0].size) * (gap[0].cost - gap[1].cost)
-  gaps = [(plans[0], plans[1])]
+  gaps = [(cuts[0], cuts[1])]
   whole = area(gaps[0])
-  while gaps and len(plans) < limit:
+  while gaps and len(cuts) < limit:
     gaps.sort(key=area)
     lean, rich = gap = gaps.pop()
     if area(gap) <= _NARROW_GAP * whole:
       break
-    plan = _between(problem, lean, rich)
-    if plan is None and area(gap) > _WIDE_GAP * whole:
+    cut = _between(problem, lean, rich)
+    if cut is None and area(gap) > _WIDE_GAP * whole:
       # Equal steps have one price, which takes all of them or none.
-      plan, _ = _splice(problem, lean, rich, (lean.size + rich.size) / 2)
-    if plan and lean.size < plan.size < rich.size:
-      plans.append(plan)
-      gaps += [(lean, plan), (plan, rich)]
-  return sorted(plans, key=lambda plan: (plan.size, plan.cost))
+      cut, _ = _splice(problem, lean, rich, (lean.size + rich.size) / 2)
+    if cut and lean.size < cut.size < rich.size:
+      cuts.append(cut)
+      gaps += [(lean, cut), (cut, rich)]
+  return sorted(cuts, key=lambda cut: (cut.size, cut.cost))
 
 
 def _keeping(problem: Problem, saved: np.ndarray) -> np.ndarray:
@@ -187,43 +189,43 @@ def _keeping(problem: Problem, saved: np.ndarray) -> np.ndarray:
                                               problem.producer[saved])
 
 
-def gap_fillers(problem: Problem, plans: Sequence[Plan]) -> list[Plan]:
-  """Plans that take one step of a `frontier` and skip some before it.
+def gap_fillers(problem: Problem, cuts: Sequence[Cut]) -> list[Cut]:
+  """Cuts that take one step of a `frontier` and skip some before it.
 
   No price leads to them, but they are the best at budgets within a large step.
   """
-  steps = [rich.saved & ~lean.saved for lean, rich in itertools.pairwise(plans)]
-  found = [evaluate(problem, _keeping(problem, plan.saved | step))
-           for i, step in enumerate(steps) for plan in plans[:i]]
-  margin = _SMALL_GAIN * (plans[0].cost - plans[-1].cost)
-  fillers: list[Plan] = []
-  for plan in sorted(found, key=lambda p: (p.size, p.cost)):
-    if all(plan.cost < other.cost - margin or plan.size < other.size
-           for other in [*plans, *fillers]):
-      fillers.append(plan)
+  steps = [rich.saved & ~lean.saved for lean, rich in itertools.pairwise(cuts)]
+  found = [evaluate(problem, _keeping(problem, cut.saved | step))
+           for i, step in enumerate(steps) for cut in cuts[:i]]
+  margin = _SMALL_GAIN * (cuts[0].cost - cuts[-1].cost)
+  fillers: list[Cut] = []
+  for cut in sorted(found, key=lambda p: (p.size, p.cost)):
+    if all(cut.cost < other.cost - margin or cut.size < other.size
+           for other in [*cuts, *fillers]):
+      fillers.append(cut)
   return fillers
 
 
-def _splice(problem: Problem, lean: Plan, rich: Plan, budget: float
-            ) -> tuple[Plan, int]:
+def _splice(problem: Problem, lean: Cut, rich: Cut, budget: float
+            ) -> tuple[Cut, int]:
   """Follows ``rich`` for as long as the budget allows, and then ``lean``."""
   best, low, high = lean, 0, len(problem.cost)
-  # Where a plan needs nothing, let it recompute what the other part asks for.
+  # Where a cut needs nothing, let it recompute what the other part asks for.
   allowed = [p.recomputed | _keeping(problem, p.saved) for p in (rich, lean)]
   while high - low > 1:
     middle = (low + high) // 2
-    plan = evaluate(problem,
+    cut = evaluate(problem,
                     np.concatenate([allowed[0][:middle], allowed[1][middle:]]))
-    if plan.size <= budget:
-      best, low = min(best, plan, key=lambda p: p.cost), middle
+    if cut.size <= budget:
+      best, low = min(best, cut, key=lambda p: p.cost), middle
     else:
       high = middle
   return best, low
 
 
-def _refine(problem: Problem, plan: Plan, free: np.ndarray, budget: float
-            ) -> Plan:
-  """The best plan that differs from ``plan`` only in ``free`` operations."""
+def _integer_program(problem: Problem, cut: Cut, free: np.ndarray,
+                     units: np.ndarray, limit: int) -> Cut | None:
+  """Changes ``cut`` in ``free`` operations, saving at most ``limit`` units."""
   from scipy import optimize, sparse
   n, m = len(problem.size), len(problem.cost)
   rows, columns = problem.edges
@@ -237,29 +239,48 @@ def _refine(problem: Problem, plan: Plan, free: np.ndarray, budget: float
        (np.tile(k, 3),
         np.concatenate([value, n + problem.producer[value], reader]))),
       shape=(len(k), n + m + 1))
-  finite = lambda x: np.where(np.isinf(x), 0., x)
-  size = np.concatenate([finite(problem.size) / (budget or 1), np.zeros(m + 1)])
-  bounds = optimize.Bounds(
-      np.concatenate([np.zeros(n), plan.recomputed & ~free, [1]]),
-      np.concatenate([problem.size <= budget, plan.recomputed | free, [1]]))
-  scale = 1e4 / (problem.cost[free].sum() or 1)
-  # The solver's tolerance can let it overstep the budget by a hair.
-  for limit in (1, 1 - 1e-5):
-    result = optimize.milp(
-        np.concatenate([np.zeros(n), finite(problem.cost) * scale * free, [0]]),
-        integrality=np.concatenate([np.zeros(n), free, [0]]), bounds=bounds,
-        constraints=[optimize.LinearConstraint(covered, lb=0),
-                     optimize.LinearConstraint(size, ub=limit)],
-        options=dict(node_limit=_MAX_BRANCHES))
-    if result.x is None:
-      break
-    if (found := evaluate(problem, result.x[n:-1] > 0.5)).size <= budget:
-      return min(plan, found, key=lambda p: (p.cost, p.size))
-  return plan
+  fits = units <= limit
+  size = np.concatenate([np.where(fits, units, 0), np.zeros(m + 1)])
+  cost = np.where(free, problem.cost, 0) * 1e4 / (problem.cost[free].sum() or 1)
+  result = optimize.milp(
+      np.concatenate([np.zeros(n), cost, [0]]), integrality=1,
+      bounds=optimize.Bounds(
+          np.concatenate([np.zeros(n), cut.recomputed & ~free, [1]]),
+          np.concatenate([fits, cut.recomputed | free, [1]])),
+      constraints=[optimize.LinearConstraint(covered, lb=0),
+                   optimize.LinearConstraint(size, ub=limit)],
+      options=dict(node_limit=_MAX_BRANCHES))
+  return None if result.x is None else evaluate(problem, result.x[n:-1] > 0.5)
 
 
-def solve(problem: Problem, budget: float, window: int = WINDOW) -> Plan:
-  """The cheapest plan found within ``budget``, or else the smallest plan."""
+def _refine(problem: Problem, cut: Cut, free: np.ndarray, budget: float) -> Cut:
+  """The best cut that differs from ``cut`` only in ``free`` operations.
+
+  The solver's tolerance would hide a scalar among gigabytes, so it gets sizes
+  in whole units. They are rounded down, which loses no cut that fits. If the
+  answer then oversteps, its large values stay, and the rest is solved again.
+  """
+  best, size, room = cut, problem.size, budget
+  while True:
+    unit = 2. ** math.ceil(math.log2(max(room / _UNITS, 1)))
+    solve = functools.partial(_integer_program, problem, cut, free,
+                              limit=int(room // unit))
+    found = solve(np.floor(size / unit))
+    oversteps = found is not None and found.size > budget
+    safe = solve(np.ceil(size / unit)) if oversteps else found
+    if safe is not None and safe.size <= budget:
+      best = min(best, safe, key=lambda c: (c.cost, c.size))
+    if not (found and oversteps and found.cost < best.cost and unit > 1):
+      return best
+    large = size >= unit
+    room -= size[large & found.saved].sum()
+    if room < 0 or not (large & found.saved).any():
+      return best
+    size = np.where(large, np.where(found.saved, 0, np.inf), size)
+
+
+def solve(problem: Problem, budget: float, window: int = WINDOW) -> Cut:
+  """The cheapest cut found within ``budget``, or else the smallest cut."""
   lean, rich = smallest(problem), _cheapest(problem)
   if rich.size <= budget:
     return rich
@@ -268,16 +289,16 @@ def solve(problem: Problem, budget: float, window: int = WINDOW) -> Plan:
   candidates = np.flatnonzero(
       evaluate(problem, np.isfinite(problem.cost)).recomputed)
   for _ in range(_MAX_PRICES):
-    if (plan := _between(problem, lean, rich)) is None:
+    if (cut := _between(problem, lean, rich)) is None:
       break
-    if plan.size == budget:  # Best at its price, with no byte left to spend.
-      return plan
-    lean, rich = (plan, rich) if plan.size <= budget else (lean, plan)
-  plan, splice = _splice(problem, lean, rich, budget)
+    if cut.size == budget:  # Best at its price, with no byte left to spend.
+      return cut
+    lean, rich = (cut, rich) if cut.size <= budget else (lean, cut)
+  cut, splice = _splice(problem, lean, rich, budget)
   if not window:
-    return plan
+    return cut
   start = np.clip(np.searchsorted(candidates, splice) - window // 2,
                   0, max(len(candidates) - window, 0))
   free = np.zeros(len(problem.cost), bool)
   free[candidates[start:start + window]] = True
-  return _refine(problem, plan, free, budget)
+  return _refine(problem, cut, free, budget)

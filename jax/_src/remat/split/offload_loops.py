@@ -20,6 +20,7 @@ through a ``conditional``, brings it all to the device. So the outermost loop or
 branch allocates each stack once, and passes it inward with an index:
 
 * inner loops carry the stack, and update their own slices of it;
+* a ``shard_map`` takes and returns each device's part of the stack;
 * a branch without loops returns its value on the device, to be stored after it;
 * a branch with loops becomes a loop that runs once or never.
 
@@ -41,20 +42,28 @@ import numpy as np
 from jax._src import ad_util
 from jax._src import core
 from jax._src import dtypes
+from jax._src import flattree as ft
 from jax._src import source_info_util
 from jax._src.interpreters import mlir
+from jax._src.interpreters import partial_eval as pe
 from jax._src.interpreters import pxla
 from jax._src.lax import lax
 from jax._src.lax import slicing
 from jax._src.lax.control_flow import conditionals
 from jax._src.lax.control_flow import loops
 from jax._src.mesh import use_abstract_mesh
+from jax._src.partition_spec import PartitionSpec
 from jax._src.remat.ir import jaxprs
 from jax._src.remat.split.transfer import transfer, transfer_p
-from jax._src.util import (merge_lists, partition_list, safe_map as map,
-                           safe_zip as zip, split_list, weakref_lru_cache)
+from jax._src.sharding_impls import UNSPECIFIED
+from jax._src.tree_util import tree_flatten
+from jax._src.util import (concatenate, merge_lists, partition_list,
+                           safe_map as map, safe_zip as zip, split_list,
+                           weakref_lru_cache)
 
 _HOST, _DEVICE = core.MemorySpace.Host, core.MemorySpace.Device
+# What vmap and shard_map do to a residual after it has moved.
+_RESHAPES = {"transpose", "broadcast_in_dim", "squeeze"}
 
 
 class _Slice(NamedTuple):
@@ -74,17 +83,16 @@ def _on_host(aval: core.AbstractValue) -> bool:
 
 
 def _bodies(eqn: core.JaxprEqn) -> tuple[core.Jaxpr, ...]:
-  """The bodies of ``eqn``, if it can be opened without losing anything."""
-  if (eqn.primitive.name == "shard_map" or "branches_platforms" in eqn.params
-      or jaxprs.has_placement(eqn)):
+  """The bodies of ``eqn``, if it can be opened."""
+  if "branches_platforms" in eqn.params:
     return ()
   return jaxprs.bodies(eqn)
 
 
 @weakref_lru_cache
-def _neighbors(jaxpr: core.Jaxpr) -> dict[core.Var, list[core.JaxprEqn]]:
+def _neighbors(jaxpr: core.Jaxpr) -> dict[core.Atom, list[core.JaxprEqn]]:
   """The equations that write or read each value on the host."""
-  found = collections.defaultdict(list)
+  found: dict[core.Atom, list[core.JaxprEqn]] = collections.defaultdict(list)
   for eqn in jaxpr.eqns:
     for v in {v for v in (*eqn.invars, *eqn.outvars)
               if type(v) is core.Var and _on_host(v.aval)}:
@@ -92,19 +100,25 @@ def _neighbors(jaxpr: core.Jaxpr) -> dict[core.Var, list[core.JaxprEqn]]:
   return found
 
 
-def _paths(eqn: core.JaxprEqn, v: core.Atom) -> set[tuple[str, ...]]:
-  """The loops and branches, from ``eqn`` in, around each move of ``v``."""
+def _paths(eqn: core.JaxprEqn, v: core.Atom, parent: core.Jaxpr | None = None
+           ) -> set[tuple[str, ...]]:
+  """The loops, branches and reshapes between ``eqn`` and each move of ``v``."""
   if not _on_host(v.aval):
     return set()
   if eqn.primitive is transfer_p:
     return {()}
+  if parent and eqn.primitive.name in _RESHAPES:
+    other = eqn.outvars[0] if v is eqn.invars[0] else eqn.invars[0]
+    return {("reshape", *path)
+            for neighbor in _neighbors(parent).get(other, ())
+            if neighbor is not eqn for path in _paths(neighbor, other, parent)}
   here = tuple({eqn.primitive.name} & {"scan", "cond"})
   return {here + path for body in _bodies(eqn)
           for outer, inner in zip([*jaxprs.operands(eqn), *eqn.outvars],
                                   [*body.invars, *body.outvars])
           if outer is v and type(inner) is core.Var
           for neighbor in _neighbors(body).get(inner, ())
-          for path in _paths(neighbor, inner)}
+          for path in _paths(neighbor, inner, body)}
 
 
 def _can_index(stack: Any, depth: int) -> bool:
@@ -232,9 +246,12 @@ def _run(jaxpr: core.Jaxpr, args: Sequence[Any], slots: Sequence[_Slot | None],
   uses = collections.Counter(
       id(x)
       for x in (*jaxpr.outvars, *(x for e in jaxpr.eqns for x in e.invars)))
+  producers = jaxprs.producers(jaxpr)
+  stored = [(v, slot) for v, slot in zip(jaxpr.outvars, slots)
+            if slot and not _is_placeholder(v, producers)]
   # A result that nothing else reads is stored by the equation that makes it.
-  direct = {v: slot for v, slot in zip(jaxpr.outvars, slots)
-            if slot and uses[id(v)] == 1 and type(v) is core.Var}
+  direct = {v: slot for v, slot in stored
+            if uses[id(v)] == 1 and type(v) is core.Var}
   for eqn in jaxpr.eqns:
     name_stack = (source_info_util.current_name_stack()
                   + eqn.source_info.name_stack)
@@ -244,9 +261,8 @@ def _run(jaxpr: core.Jaxpr, args: Sequence[Any], slots: Sequence[_Slot | None],
       outs, stacks = _run_eqn(eqn, map(value, eqn.invars),
                               map(direct.get, eqn.outvars), stacks)
     env.update(zip(eqn.outvars, outs))
-  producers = jaxprs.producers(jaxpr)
-  for v, slot in zip(jaxpr.outvars, slots):
-    if slot and value(v) is not None and not _is_placeholder(v, producers):
+  for v, slot in stored:
+    if value(v) is not None:
       stacks = _write(stacks, slot, _read(value(v)))
   return [None if s else value(v) for v, s in zip(jaxpr.outvars, slots)], stacks
 
@@ -260,11 +276,19 @@ def _run_eqn(eqn: core.JaxprEqn, args: list[Any], slots: list[_Slot | None],
       if slots[0]:
         return [None], _write(stacks, slots[0], _read(args[0]))
       return [_read(args[0], eqn.params["memory_space"])], stacks
+    if eqn.primitive.name in _RESHAPES:
+      x = eqn.primitive.bind(transfer(_read(args[0], _DEVICE), _DEVICE),
+                             **eqn.params)
+      if slots[0]:
+        return [None], _write(stacks, slots[0], x)
+      return [_Slice(x, ())], stacks
     if bodies := _bodies(eqn):
       if eqn.primitive.name == "scan":
         return _run_scan(eqn, args, slots, stacks)
       if eqn.primitive.name == "cond":
         return _run_cond(eqn, args, slots, stacks)
+      if eqn.primitive.name == "shard_map" or jaxprs.has_placement(eqn):
+        return _run_placed(eqn, args, slots, stacks)
       if eqn.params.get("differentiated"):
         args = _prevent_cse(eqn.params["prevent_cse"], args)
       return _run(bodies[0], args, slots, stacks)
@@ -278,6 +302,55 @@ def _prevent_cse(flags: bool | Sequence[bool], args: list[Any]) -> list[Any]:
   flags = [f and not isinstance(x, _Slice) for f, x in zip(flags, args)]
   free, pinned = partition_list(flags, args)
   return merge_lists(flags, free, pinned and lax.optimization_barrier(pinned))
+
+
+def _run_placed(eqn: core.JaxprEqn, args: list[Any], slots: list[_Slot | None],
+                stacks: list[Any]) -> tuple[list[Any], list[Any]]:
+  """Keeps a call that places its values, and passes the stacks through it."""
+  body, = jaxprs.bodies(eqn)
+  # A result with a slot is replaced by its stack, which is an operand too.
+  operands = args, [s and _Slice(stacks[s.which], s.index) for s in slots]
+  leaves, tree = tree_flatten(operands)
+
+  def inner(*leaves: Any) -> list[Any]:
+    args, targets = tree.unflatten(leaves)
+    outs, stacks = _run(
+        body, args, [t and _Slot(i, t.index) for i, t in enumerate(targets)],
+        [t and t.stack for t in targets])
+    return [s if t else _read(x) for t, s, x in zip(targets, stacks, outs)]
+
+  def placements(kind: str, stacked: Callable[[Any, int], Any], free: Any
+                 ) -> dict[str, tuple[Any, ...]]:
+    def expand(x: Any, p: Any) -> list[Any]:
+      if isinstance(x, _Slice):
+        return [stacked(p, len(x.index)), *[free] * len(x.index)]
+      return [] if x is None else [p]
+    ins, outs = eqn.params[f"in_{kind}"], eqn.params[f"out_{kind}"]
+    return {f"in_{kind}": tuple(concatenate(
+                map(expand, [*args, *operands[1]], [*ins, *outs]))),
+            f"out_{kind}": tuple(stacked(p, len(s.index)) if s else p
+                                 for s, p in zip(slots, outs))}
+
+  debug = body.debug_info.with_unknown_names()
+  if eqn.primitive.name == "shard_map":
+    params = eqn.params | placements(
+        "specs", lambda p, n: p.update(partitions=(*[None] * n, *p.partitions)),
+        PartitionSpec())
+    out_specs = params.pop("out_specs")
+    del params["jaxpr"]
+    outs = eqn.primitive.bind(
+        *leaves, debug_info=debug, **params,
+        subfuns=(lambda *xs: ft.flatten(inner(*xs)).with_aux(out_specs),))
+  else:
+    jaxpr, _ = pe.trace_to_jaxpr_nocache(
+        inner, ft.flatten_args(*map(core.typeof, leaves)), debug)
+    outs = eqn.primitive.bind(*leaves, **(
+        eqn.params | dict(jaxpr=jaxpr, donated_invars=(False,) * len(leaves))
+        | placements("shardings", lambda *_: UNSPECIFIED, UNSPECIFIED)
+        | placements("layouts", lambda *_: None, None)))
+  stored = {s.which: x for s, x in zip(slots, outs) if s}
+  return ([None if s else x for s, x in zip(slots, outs)],
+          [stored.get(i, stack) for i, stack in enumerate(stacks)])
 
 
 def _run_scan(eqn: core.JaxprEqn, args: list[Any], slots: list[_Slot | None],

@@ -20,6 +20,7 @@ eager ``shard_map``, and rewrites can tell it from a user's transfers.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from jax._src import api
@@ -35,6 +36,14 @@ def transfer(x: Any, memory_space: core.MemorySpace) -> Any:
   if core.typeof(x).memory_space == memory_space:
     return x
   return transfer_p.bind(x, memory_space=memory_space)
+
+
+def via_device(f: Callable[..., Any], *xs: Any) -> Any:
+  """``f(*xs)``, computed on the device even if ``xs`` are on the host."""
+  host = core.MemorySpace.Host
+  if getattr(core.typeof(xs[0]), "memory_space", None) != host:
+    return f(*xs)
+  return transfer(f(*(transfer(x, core.MemorySpace.Device) for x in xs)), host)
 
 
 def _transfer_impl(x: Any, *, memory_space: core.MemorySpace) -> Any:

@@ -22,6 +22,9 @@ these cases remat3 splits the differentiated program, as ``remat_p`` does.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 from jax._src import core
 from jax._src import hijax
 from jax._src.interpreters import ad
@@ -43,6 +46,16 @@ def needs_differentiated_split(jaxpr: core.Jaxpr,
       _hides_saved_value(eqn, policy) for eqn in eqns):
     return False
   return _can_split(jaxpr, eqns, nonzeros)
+
+
+def forward_over_custom_vjp(jaxpr: core.Jaxpr, primals: Sequence[Any],
+                            nonzeros: tuple[bool, ...]) -> bool:
+  """Whether forward mode would meet a ``custom_vjp``, and not its fwd rule."""
+  if not any(isinstance(x, ad.JVPTracer) for x in primals):
+    return False
+  eqns = list(jaxprs.all_eqns(jaxpr))
+  return (any(eqn.primitive.name == "custom_vjp_call" for eqn in eqns)
+          and _can_split(jaxpr, eqns, nonzeros))
 
 
 def _saves_any(eqns: list[core.JaxprEqn], policy: policies.PolicyFn) -> bool:

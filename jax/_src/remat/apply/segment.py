@@ -12,38 +12,49 @@
 # See the License for the specific language governing permissions and
 # limitations under the License.
 
-"""The policy of one segment under a peak budget.
+"""The policy of one segment of a plan.
 
-A segment calls jaxprs that other segments call too, with other budgets. Each
-is split into its primal and its linear part before anything is marked, so the
-linear part is the same jaxpr under every budget, and is transposed once.
+A segment calls jaxprs that other segments call too, with other fates. Each is
+split into its primal and its linear part before anything is marked, so the
+linear part is the same jaxpr for all of them, and is transposed once.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 import dataclasses
 import itertools
 
+import numpy as np
+
 from jax._src import core
 from jax._src.interpreters import partial_eval as pe
-from jax._src.remat import budget
+from jax._src.remat import policies
+from jax._src.remat.apply import saving
 from jax._src.remat.ir import jaxprs
+from jax._src.remat.model import problem
+from jax._src.remat.model.graph import Graph
 from jax._src.remat.plan import segments
+from jax._src.remat.plan import tradeoff
+from jax._src.remat.plan.plan import Fates
+from jax._src.remat.solve import solver
 from jax._src.util import (
     merge_lists, partition_list, split_list, subs_list, weakref_lru_cache)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class SegmentBudget(budget.SavedBudget):
-  """Each call in the segment may save ``saved_bytes``."""
+class SegmentPolicy(saving.WholePolicy):
+  fates: Fates
 
-  def marked(self, jaxpr: core.Jaxpr, unknowns: Sequence[bool]) -> core.Jaxpr:
-    return _marked(jaxpr, tuple(unknowns), self)
+  def before_split(self, jaxpr: core.Jaxpr, unknowns: tuple[bool, ...]
+                   ) -> tuple[core.Jaxpr, policies.PolicyFn]:
+    return _marked(jaxpr, unknowns, self.fates), saving.KEEP_MARKED
+
+  def __repr__(self) -> str:
+    return f"<a segment that saves {self.fates.saved_bytes} bytes>"
 
 
 @weakref_lru_cache
-def _marked(jaxpr: core.Jaxpr, unknowns: tuple[bool, ...], policy: SegmentBudget
+def _marked(jaxpr: core.Jaxpr, unknowns: tuple[bool, ...], fates: Fates
             ) -> core.Jaxpr:
   tangents = set(itertools.compress(jaxpr.invars, unknowns))
   eqns = []
@@ -52,12 +63,27 @@ def _marked(jaxpr: core.Jaxpr, unknowns: tuple[bool, ...], policy: SegmentBudget
     unknowns_out = [any(unknowns_in)] * len(eqn.outvars)
     if eqn.primitive is core.eval_jaxpr_p:
       body, unknowns_out = _linear_last(eqn.params["call_jaxpr"], unknowns_in)
-      if policy.saved_bytes or body.effects:
-        body = budget.SavedBudget.marked(policy, body, unknowns_in)
+      if fates.saved or body.effects:
+        body = _marked_call(body, unknowns_in, fates)
       eqn = jaxprs.with_bodies(eqn, [body])
     tangents.update(itertools.compress(eqn.outvars, unknowns_out))
     eqns.append(eqn)
   return jaxpr.replace(eqns=eqns)
+
+
+@weakref_lru_cache
+def _marked_call(jaxpr: core.Jaxpr, unknowns: tuple[bool, ...], fates: Fates
+                 ) -> core.Jaxpr:
+  graph = Graph(jaxpr)
+  if tradeoff.program(graph, len(fates.program)) == fates.program:
+    first = len(graph.inputs)
+    return saving.marked(graph, {first + x for x in fates.saved},
+                         {first + x for x in fates.offloaded})
+  # A higher derivative is another program, and gets as many bytes.
+  cut = solver.solve(
+      problem.build(graph, problem.backward_values(graph, unknowns), fates.cost,
+                    graph.outputs), fates.saved_bytes, window=0)
+  return saving.marked(graph, set(np.flatnonzero(cut.saved).tolist()))
 
 
 @weakref_lru_cache
