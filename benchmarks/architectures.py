@@ -127,6 +127,62 @@ def unet(batch: int = 16, size: int = 128, channels: int = 128) -> Model:
   return Model(build, (params, _array(batch, size, size, channels), _key()))
 
 
+def experts(tokens: int = 8192, width: int = 512, count: int = 8) -> Model:
+  """Every expert sees every token, and a router weighs them."""
+  def block(p: Any, x: jax.Array, key: jax.Array) -> jax.Array:
+    h = rms_normalize(x)
+    hidden = jax.nn.relu(jnp.einsum("td,edh->eth", h, p[1])) ** 2
+    return x + jnp.einsum("te,eth,ehd->td", jax.nn.softmax(h @ p[0]), hidden,
+                          p[2])
+  params = (_array(width, count), _array(count, width, width),
+            _array(count, width, width))
+  return _unrolled(block, params, _array(tokens, width), 4)
+
+
+def recurrent(steps: int = 256, batch: int = 256, width: int = 512) -> Model:
+  """A gated recurrent unit."""
+  def build(wrap: Callable) -> Callable:
+    def f(p: Any, xs: jax.Array, key: jax.Array) -> jax.Array:
+      def cell(h: jax.Array, x: jax.Array) -> tuple[jax.Array, None]:
+        keep, reset = jnp.split(jax.nn.sigmoid(jnp.hstack([x, h]) @ p[0]), 2, 1)
+        new = jnp.tanh(jnp.hstack([x, reset * h]) @ p[1])
+        return keep * h + (1 - keep) * new, None
+      return lax.scan(wrap(cell), xs[0], xs)[0]
+    return f
+  params = _array(2 * width, 2 * width), _array(2 * width, width)
+  return Model(build, (params, _array(steps, batch, width), _key()))
+
+
+def message_passing(nodes: int = 16384, degree: int = 8, width: int = 128
+                    ) -> Model:
+  def block(p: Any, x: jax.Array, key: jax.Array) -> jax.Array:
+    edges = jnp.arange(nodes * degree)
+    source, target = edges * 7919 % nodes, edges // degree
+    pairs = jnp.hstack([x[source], x[target]])
+    messages = jax.nn.silu(pairs @ p[0]) @ p[1]
+    return standardize(x + jax.ops.segment_sum(messages, target, nodes))
+  single = lambda *shape: jax.ShapeDtypeStruct(shape, "float32")
+  params = single(2 * width, 2 * width), single(2 * width, width)
+  return _unrolled(block, params, single(nodes, width), 5)
+
+
+def encoder(batch: int = 32, seq: int = 400, width: int = 384) -> Model:
+  """Attention from the library, with the normalization after each part."""
+  def block(p: Any, x: jax.Array, key: jax.Array) -> jax.Array:
+    q, k, v = jnp.split((x @ p[0]).reshape(batch, seq, -1, 64), 3, 2)
+    attended = jax.nn.dot_product_attention(q, k, v).reshape(x.shape)
+    x = standardize(x + attended @ p[1])
+    return standardize(x + jax.nn.relu(x @ p[2]) @ p[3])
+  params = (_array(width, 3 * width), _array(width, width),
+            _array(width, 4 * width), _array(4 * width, width))
+  return _unrolled(block, params, _array(batch, seq, width), 4)
+
+
+# No rule of the estimate may be fitted to these, which measure its error.
+UNSEEN: dict[str, Callable[[], Model]] = {
+    "experts": experts, "recurrent": recurrent,
+    "message passing": message_passing, "encoder": encoder}
+
 MODELS: dict[str, Callable[[], Model]] = {
     "llama, scanned": lambda: stack("llama", 8, scan=True, batch=4, seq=1024,
                                     **ATTENTION),

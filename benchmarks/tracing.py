@@ -17,6 +17,7 @@ import jax.numpy as jnp
 
 from architectures import ATTENTION, Model, stack
 import measure
+import workloads
 
 case = functools.partial
 policies = jax.checkpoint_policies
@@ -68,6 +69,14 @@ def halves(keys: jax.Array) -> Any:
   return draw(keys[::2]), draw(keys[1::2])
 
 
+def all_different(depth: int) -> Model:
+  block = lambda w, x, key: x + jnp.tanh(x @ w) @ w.T
+  array = lambda *shape: jax.ShapeDtypeStruct(shape, "float32")
+  return Model(lambda wrap: case(workloads.unrolled, wrap(block)),
+               ([array(64, 256 + i) for i in range(depth)], array(1024, 64),
+                jax.random.key(0)))
+
+
 def saved_budgets() -> None:
   saved = policies.memory_budget(fraction=0.3)
   compare("48 blocks", {
@@ -94,7 +103,10 @@ def peak_budgets() -> None:
   with config.remat3(True):
     against_each_block("Llama blocks under remat3", llama(48), 1200)
   compare("peak_bytes", {f"{n} blocks": case(trace, llama(n), within(25 * n))
-                         for n in (48, 480)})
+                         for n in (48, 480)}, rounds=2)
+  compare("layers that all differ", {
+      f"{n} layers": case(trace, all_different(n), within(n))
+      for n in (12, 120)}, rounds=2)
 
 
 def nesting() -> None:

@@ -38,7 +38,9 @@ def test(project: Project, python: Path, arguments: list[str]) -> None:
     arguments = [*map(locate, arguments)]
   run(python, "-P", "-m", "pytest", "-c", project.pyproject, *arguments,
       cwd=tree or project.root, failure="The tests did not pass.",
-      env=environment.variables(*filter(None, [tree])))
+      # LLVM's passes take most of the time, and move no buffer.
+      env={"XLA_FLAGS": "--xla_backend_optimization_level=0",
+           **environment.variables(*filter(None, [tree]))})
 
 
 def lint(project: Project, python: Path) -> None:

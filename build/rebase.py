@@ -37,7 +37,8 @@ def rebase(project: Project, version: str) -> None:
   tree.require_saved()
   tree.edit()
   release = environment.release(project, version)
-  for name in sorted(_offered(environment.release(project)) - _offered(release)):
+  for name in sorted(_offered(environment.release(project))
+                     - _offered(release)):
     print(f"removed from JAX: {name}")
   for name in borrowed.changed(project, release):
     print(f"borrowed, and changed: {name}")

@@ -42,7 +42,8 @@ class Git:
     # Inside a hook, these would point git at the repository that runs it.
     inherited = {"GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"}
     self._env = {k: v for k, v in os.environ.items() if k not in inherited
-                 and not (own and k.startswith("GIT_") and k != "GIT_EXEC_PATH")}
+                 and not (own and k.startswith("GIT_")
+                          and k != "GIT_EXEC_PATH")}
     # In a subfolder of another repository, `git apply` would skip every file.
     self._env["GIT_CEILING_DIRECTORIES"] = str(path.resolve().parent)
     if own:

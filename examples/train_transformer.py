@@ -1,4 +1,4 @@
-"""Trains a small transformer with dropout, with and without checkpoints."""
+"""Trains a small transformer with dropout, as written and in less memory."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ import time
 from typing import Any, NamedTuple
 
 import jax
-from jax.ad_checkpoint import checkpoint_name, memory_report
+from jax.ad_checkpoint import fit_memory
 import jax.numpy as jnp
 import numpy as np
+
+from fitting import needs
 
 TEXT = b"recompute what is cheap, and save what is dear. "
 HEADS = 4
@@ -31,6 +33,7 @@ class Run(NamedTuple):
   losses: list[float]
   seconds_per_step: float
   gradient_error: float
+  device_bytes: int
   report: Any
 
 
@@ -47,8 +50,8 @@ def block(p: Params, x: jax.Array, key: jax.Array, training: bool) -> jax.Array:
   q, k, v = (t.reshape(*x.shape[:2], HEADS, -1)
              for t in jnp.split(normalize(x) @ p["qkv"], 3, -1))
   attention = jax.nn.dot_product_attention(q, k, v, is_causal=True)
-  x += checkpoint_name(attention.reshape(x.shape), "attention") @ p["out"]
-  hidden = checkpoint_name(normalize(x) @ p["up"], "hidden")
+  x += attention.reshape(x.shape) @ p["out"]
+  hidden = normalize(x) @ p["up"]
   update = jax.nn.gelu(hidden) @ p["down"]
   # A Python branch, so `training` must be static.
   return x + (dropout(key, update) if training else update)
@@ -75,22 +78,21 @@ def initial_params(size: Size) -> Params:
 
 
 def compare(size: Size, steps: int) -> list[Run]:
-  budget = jax.checkpoint_policies.memory_budget(fraction=0.15)
-  layers = {
-      "no checkpoint": block,
-      "checkpoint": jax.checkpoint(block, static_argnames="training"),
-      "budget of 15%": jax.checkpoint(block, static_argnames="training",
-                                      policy=budget)}
   text = np.frombuffer(TEXT, np.uint8).astype(np.int32)
   offsets = 5 * np.arange(size.batch)[:, None] + np.arange(size.length + 1)
   tokens = text[offsets % len(text)]
   keys = jax.random.split(jax.random.key(0, impl="rbg"), steps)
 
+  def step_with(layer: Callable) -> Any:
+    return jax.jit(jax.value_and_grad(functools.partial(loss, layer)))
+  args = initial_params(size), tokens, keys[0]
+  by_hand = step_with(jax.checkpoint(block, static_argnames="training"))
+  variants = {"as written": step_with(block), "each layer": by_hand,
+              "fit_memory": fit_memory(step_with(block), needs(by_hand, *args))}
+
   runs, reference = [], None
-  for name, layer in layers.items():
+  for name, step in variants.items():
     print(f"{name}: compiling", flush=True)
-    objective = functools.partial(loss, layer)
-    step = jax.jit(jax.value_and_grad(objective))
     params = jax.device_put(initial_params(size))
     first = np.concatenate(
         [g.ravel() for g in jax.tree.leaves(step(params, tokens, keys[0])[1])])
@@ -106,23 +108,24 @@ def compare(size: Size, steps: int) -> list[Run]:
         print(f"  step {i:2}  loss {value:.4f}", flush=True)
     runs.append(Run(name, losses, float(np.median(seconds)),
                     float(abs(first - reference).max() / abs(reference).max()),
-                    memory_report(objective, params, tokens, keys[0])))
+                    needs(step, *args),
+                    step.report(*args) if name == "fit_memory" else None))
   return runs
 
 
 def main() -> None:
   print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}")
   runs = compare(Size(), steps=30)
-  print(f"\n{'':14}{'saved':>12}{'step':>10}{'final loss':>12}"
+  print(f"\n{'':14}{'memory':>12}{'step':>10}{'final loss':>12}"
         f"{'gradient error':>16}")
   for run in runs:
-    print(f"{run.name:14}{run.report.saved_bytes / MIB:8.1f} MiB"
+    print(f"{run.name:14}{run.device_bytes / MIB:8.1f} MiB"
           f"{run.seconds_per_step * 1e3:7.0f} ms{run.losses[-1]:12.4f}"
           f"{run.gradient_error:16.1e}")
   if max(run.gradient_error for run in runs) > 1e-4:
     raise SystemExit("The gradients disagree.")
   print("The gradients agree.")
-  print(f"\nWhat the {runs[-1].name} saves:\n{runs[-1].report}")
+  print(f"\nThe plan of {runs[-1].name}:\n{runs[-1].report}")
 
 
 if __name__ == "__main__":

@@ -143,6 +143,15 @@ def check_random_program(f, budget):
 
 class SolverTest(jtu.JaxTestCase):
 
+  @parameterized.parameters(2**20, 2**34)
+  def test_round_budget_is_filled_beside_scalars(self, unit):
+    # Independent values. The best choice has no byte left for a scalar.
+    size = np.array([unit, unit, 1.5 * unit, 4, 4])
+    problem = solver.Problem(size, np.arange(5), np.array([9, 9, 15, 1, 1.]),
+                             np.zeros((0, 2), int), np.arange(5))
+    self.assertEqual(solver.solve(problem, 2 * unit).cost, 17)
+    self.assertEqual(solver.solve(problem, 2 * unit + 4).cost, 16)
+
   def test_against_brute_force(self):
     check_against_brute_force()
 
@@ -171,6 +180,17 @@ class SolverTest(jtu.JaxTestCase):
 
 @jtu.with_config(jax_remat3=False)
 class MemoryBudgetTest(jtu.JaxTestCase):
+
+  @parameterized.parameters("1.5 GiB", "1536mib", " 1.610612736GB ", "1536Mi",
+                            "1610612736", 1.5 * 2**30, np.int64(3 * 2**29))
+  def test_spellings_of_a_size(self, size):
+    budget = jax.checkpoint_policies.memory_budget
+    self.assertEqual(budget(saved_bytes=size), budget(saved_bytes=3 * 2**29))
+
+  @parameterized.parameters("", "lots", "2G", "-1 MiB", "1,5 GiB", "1e999")
+  def test_bad_size_is_named(self, size):
+    with self.assertRaisesRegex(ValueError, "saved_bytes"):
+      jax.checkpoint_policies.memory_budget(saved_bytes=size)
 
   def test_random_programs_keep_the_budget_and_the_gradient(self):
     check_random_program()

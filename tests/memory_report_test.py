@@ -100,6 +100,41 @@ class MemoryReportTest(jtu.JaxTestCase):
       self.assertBetween(memory_report(f, [w] * 8, x).peak_bytes, 0.8 * budget,
                          budget)
 
+  def test_live_values_name_their_scope_and_line(self):
+    report = memory_report(jax.named_scope("<head>")(layer), X)
+    self.assertEqual(sum(v.nbytes for v in report.live), report.peak_bytes)
+    self.assertEqual((report.live[0].aval.shape, report.live[0].scope),
+                     (X.shape, "<head>"))
+    self.assertIn("memory_report_test.py", report.live[0].source)
+    self.assertRegex(str(report), "(?s)Live at the peak.*<head>")
+    self.assertIn("&lt;head&gt;", report._repr_html_())
+
+  def test_chunked_regions_are_shown(self):
+    f = jax.checkpoint(lambda x: jnp.sin(x @ x.T).sum(1),
+                       policy=policies.memory_budget(peak_bytes="300 MiB"))
+    report = memory_report(f, jax.ShapeDtypeStruct((N, 8), "float32"))
+    region, = report.chunked
+    self.assertEqual(region.aval.shape, (N, N))
+    self.assertRegex(str(report), rf"{region.count} chunks of axis .*_test.py:")
+
+  def test_users_scope_name_changes_no_figure(self):
+    f = jax.named_scope("rematted_computation")(layer)
+    self.assertEqual(memory_report(f, X).recomputed_flops, 0)
+
+  def test_switch_counts_as_its_dearest_branch(self):
+    f = lambda x: lax.switch(x[0, 0].astype(int), [
+        jax.checkpoint(lambda x, i=i: layer(x + i)) for i in range(4)], x)
+    self.assertLessEqual(memory_report(jax.checkpoint(f), X).recomputed_flops,
+                         2 * DOT)
+
+  def test_platform(self):
+    peak = lambda p: memory_report(layer, X, platform=p).peak_bytes
+    self.assertLess(peak("tpu"), peak("cpu"))
+    with self.assertRaisesRegex(ValueError, "platform"):
+      peak("gpus")
+    own = lambda x, platform: layer(x) if platform == "tpu" else x
+    self.assertEqual(memory_report(own, X, platform="tpu").saved_bytes, GIB)
+
   def test_other_arguments_are_held_fixed(self):
     f = lambda x, name, *, train, key: (layer(x, name) if train else x, key)
     report = memory_report(f, X, "mine", train=True, key=jax.random.key(0))

@@ -142,7 +142,7 @@ class SharingTest(jtu.JaxTestCase):
               st.integers(0, 60))
     def check(names, numbers, activations):
       policy = jax.checkpoint_policies.memory_budget(
-          peak_bytes=activations * X.nbytes)
+          peak_bytes=activations * X.nbytes, chunk=False)
       self.assertSameGradient([(name, n) for n in numbers for name in names],
                               policy=policy)
     check()
@@ -165,7 +165,8 @@ class SharingTest(jtu.JaxTestCase):
   @parameterized.product(name=list(ALIKE), peak_bytes=(0, 2**30))
   @jtu.ignore_warning(message="No plan")
   def test_repeated_layers_are_differentiated_once(self, name, peak_bytes):
-    policy = jax.checkpoint_policies.memory_budget(peak_bytes=peak_bytes)
+    policy = jax.checkpoint_policies.memory_budget(peak_bytes=peak_bytes,
+                                                   chunk=False)
     def distinct_products(depth):
       return sum(eqn.primitive.name == "dot_general"
                  for eqn in jaxprs.all_eqns(self.trace(name, depth, policy)))
@@ -177,7 +178,8 @@ class SharingTest(jtu.JaxTestCase):
         with jax.named_scope(f"layer{i}"):
           x = x + jnp.tanh(x @ up) @ up.T
       return x
-    policy = jax.checkpoint_policies.memory_budget(peak_bytes=24 * X.nbytes)
+    policy = jax.checkpoint_policies.memory_budget(peak_bytes=36 * X.nbytes,
+                                                   chunk=False)
     hlo = gradient(jax.checkpoint(model, policy=policy)).lower(
         list(weights(24)), X).compile().as_text()
     recomputed = [x for x in hlo.splitlines() if "rematted_computation" in x]

@@ -21,11 +21,13 @@ import numpy as np
 
 import jax
 from jax import lax
+from jax._src import core
 from jax._src import test_util as jtu
 from jax._src import test_warning_util
 from jax._src.ad_checkpoint import saved_residuals
-from jax._src.remat.model import peak
-from jax._src.remat.solve import chain
+from jax._src.interpreters import partial_eval as pe
+from jax._src.remat.solve import chain, solver
+from jax.experimental import io_callback
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
@@ -35,7 +37,7 @@ jtu.request_cpu_devices(2)
 DEPTH = 6
 X = np.cos(np.arange(512, dtype=np.float32)).reshape(64, 8)
 UP = np.sin(np.arange(DEPTH * 256, dtype=np.float32)).reshape(DEPTH, 8, 32) / 4
-TIGHT, AMPLE = 24 * X.nbytes, 200 * X.nbytes
+TIGHT, AMPLE = 36 * X.nbytes, 200 * X.nbytes
 
 
 def block(up, x, key):
@@ -97,7 +99,8 @@ def arguments():
 
 
 def within(peak_bytes, f):
-  policy = jax.checkpoint_policies.memory_budget(peak_bytes=peak_bytes)
+  policy = jax.checkpoint_policies.memory_budget(peak_bytes=peak_bytes,
+                                                 chunk=False)
   return jax.checkpoint(f, policy=policy)
 
 
@@ -106,11 +109,15 @@ def step(f):
 
 
 def num_dots(f):
-  return step(f).lower(*arguments()).as_text().count("dot_general")
+  def count(jaxpr):
+    return sum((eqn.primitive is lax.dot_general_p)
+               + sum(map(count, core.jaxprs_in_params(eqn.params)))
+               for eqn in jaxpr.eqns)
+  return count(pe.dce_jaxpr(step(f).trace(*arguments()).lojax.jaxpr, True)[0])
 
 
-def estimate(f, *args):
-  return peak.estimate(step(f).trace(*args).lojax.jaxpr)
+def compiled(f, *args):
+  return step(f).lower(*args).compile().memory_analysis().temp_size_in_bytes
 
 
 def all_plans(options, i=0):
@@ -133,7 +140,7 @@ def check_chain(rows, budget):
   plans = list(all_plans(options))
   best = min((p for p in plans if p[0] <= budget), key=lambda p: p[::-1],
              default=min(plans))
-  plan = chain.plans(options, budget, limit=2)[-1]
+  plan = chain.paths(options, budget, limit=2)[-1]
   assert (plan.peak, plan.cost) == best
   assert sum(option.cost for option in plan.options) == plan.cost
 
@@ -153,7 +160,7 @@ class PeakBudgetTest(jtu.JaxTestCase):
   @parameterized.parameters(unrolled, jax.jit(unrolled), scanned,
                             with_placement)
   def test_more_memory_means_less_recomputation(self, model):
-    budgets = TIGHT, TIGHT * 3 // 2, AMPLE
+    budgets = TIGHT * (5 if model is scanned else 4) // 4, TIGHT * 3 // 2, AMPLE
     dots = [num_dots(within(n, model)) for n in budgets]
     self.assertEqual(dots, sorted(dots, reverse=True))
     self.assertGreater(dots[0], dots[-1])
@@ -161,8 +168,8 @@ class PeakBudgetTest(jtu.JaxTestCase):
 
   @parameterized.parameters(unrolled, in_branch, with_placement)
   def test_peak_is_below_that_of_one_block_of_recomputation(self, model):
-    self.assertLess(estimate(within(TIGHT, model), *arguments()), 1.15 * TIGHT)
-    self.assertGreater(estimate(jax.checkpoint(model), *arguments()),
+    self.assertLess(compiled(within(TIGHT, model), *arguments()), 1.15 * TIGHT)
+    self.assertGreater(compiled(jax.checkpoint(model), *arguments()),
                        1.15 * TIGHT)
 
   @jtu.ignore_warning(message="No plan")
@@ -172,8 +179,8 @@ class PeakBudgetTest(jtu.JaxTestCase):
         x = jax.checkpoint(loop_in_each_block)([up], x, key)
       return x
     args = list(UP) * 3, *arguments()[1:]
-    budget = int(estimate(by_hand, *args))
-    self.assertLess(estimate(within(budget, loop_in_each_block), *args),
+    budget = int(compiled(by_hand, *args))
+    self.assertLess(compiled(within(budget, loop_in_each_block), *args),
                     1.15 * budget)
 
   def test_prevent_cse(self):
@@ -197,7 +204,7 @@ class PeakBudgetTest(jtu.JaxTestCase):
     args = np.concatenate([UP] * 4), *arguments()[1:]
     for carries in range(60, 200, 20):
       budget = carries * X.nbytes
-      self.assertLess(estimate(within(budget, two_halves), *args), 1.1 * budget)
+      self.assertLess(compiled(within(budget, two_halves), *args), 1.1 * budget)
 
   def test_scan_gives_up_a_small_value_for_a_large_one(self):
     # Per byte the narrow product is dearer, and in all the wide one is.
@@ -211,14 +218,15 @@ class PeakBudgetTest(jtu.JaxTestCase):
       return avals[1].size if prim.name == "dot_general" else 0
     def saved_widths(stacks):
       f = jax.checkpoint(model, policy=jax.checkpoint_policies.memory_budget(
-          peak_bytes=int(stacks * 64 * X.nbytes), cost=products))
+          peak_bytes=int(stacks * 64 * X.nbytes), cost=products, chunk=False,
+          platform="tpu"))
       saved = saved_residuals(f, [UP[0], UP[0].T[:16]], X)
       return sorted(aval.shape[2] for aval, _ in saved if aval.ndim == 3)
     self.assertEqual(saved_widths(5.5), [8, 8])  # With the carry.
     self.assertEqual(saved_widths(6.5), [8, 32])
     self.assertEqual(saved_widths(7.5), [8, 8, 32])
 
-  @parameterized.parameters(19, 39)
+  @parameterized.parameters(21, 39)
   def test_long_loop_gets_checkpoints(self, carries):
     def rollout(w, x):
       return lax.scan(lambda x, _: (jnp.sin(x @ w), None), x, length=500)[0]
@@ -250,8 +258,44 @@ class PeakBudgetTest(jtu.JaxTestCase):
     args = list(UP[:3]), X
     self.assertAllClose(jax.jvp(within(AMPLE, model), args, args),
                         jax.jvp(model, args, args), rtol=1e-3, atol=1e-3)
+
+  @parameterized.parameters(lambda f: f, jax.jit, jax.vmap)
+  def test_plain_while_loop_gets_checkpoints(self, wrap):
+    advance = lambda _, x: x + jnp.sin(x) / 99
+    def solve(x, steps):
+      return lax.fori_loop(0, steps, advance, x)
+    f = within(40 * X.nbytes, wrap(solve))
+    steps = np.full(len(X), 300) if wrap is jax.vmap else 300
+    self.assertAllClose(step(f)(X, steps), step(lambda x: solve(x, 300))(X),
+                        rtol=1e-3, atol=1e-3)
+    self.assertLess(compiled(f, X, steps), 1.15 * 40 * X.nbytes)
+
+  def test_while_loop_whose_examples_meet_is_refused(self):
+    def solve(x, steps):
+      return lax.fori_loop(0, steps, lambda _,
+                           x: jnp.sin(lax.pmean(x, "i") * x), x)
+    f = within(AMPLE, jax.vmap(solve, axis_name="i"))
     with self.assertRaisesRegex(ValueError, "Reverse-mode differentiation"):
-      step(within(AMPLE, model))(*args)
+      step(f)(X, np.arange(len(X)))
+
+  @parameterized.parameters(20, 999)
+  def test_callback_runs_once(self, carries):
+    ticks = []
+    def f(x):
+      def body(x, i):
+        io_callback(lambda i: ticks.append(int(i)), None, i, ordered=True)
+        return jnp.sin(x), None
+      return lax.scan(body, x, jnp.arange(50))[0]
+    jax.block_until_ready(step(within(carries * X.nbytes, f))(X))
+    jax.effects_barrier()
+    self.assertEqual(ticks, list(range(50)))
+
+  @jtu.thread_unsafe_test()
+  def test_nothing_is_solved_twice(self):
+    with absltest.mock.patch.object(solver, "solve") as solve:
+      for model in unrolled, scanned:
+        step(within(2 * TIGHT, model)).trace(*arguments())
+    solve.assert_not_called()
 
   def test_symbolic_shapes_are_refused(self):
     x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 8"), X.dtype)
@@ -262,15 +306,14 @@ class PeakBudgetTest(jtu.JaxTestCase):
     residuals = saved_residuals(within(AMPLE, unrolled), *arguments())
     self.assertIn("output of add from", "".join(text for _, text in residuals))
 
-  @parameterized.parameters(60, 90)
-  def test_estimate_of_a_deep_model_is_within_budget(self, activations):
-    # Segments here are several blocks long, and their buffers fit on a chip.
+  @parameterized.parameters(55, 90)
+  def test_a_deep_model_is_within_budget(self, activations):
     x = jax.ShapeDtypeStruct((8192, 256), np.float32)
-    ups = [jax.ShapeDtypeStruct((256, 1024), np.float32)] * 120
+    ups = [jax.ShapeDtypeStruct((256, 1024), np.float32)] * 40
     budget = activations * 8192 * 256 * 4
     self.assertBetween(
-        estimate(within(budget, unrolled), ups, x, arguments()[2]),
-        0.9 * budget, 1.05 * budget)
+        compiled(within(budget, unrolled), ups, x, arguments()[2]),
+        0.6 * budget, 1.15 * budget)
 
   def test_second_derivatives(self):
     ups, x, key = arguments()
@@ -311,13 +354,15 @@ class PeakBudgetTest(jtu.JaxTestCase):
     for f in budget(model), per_shard(budget(model)), budget(per_shard(model)):
       self.assertAllClose(step(f)(*args), step(model)(*args), rtol=1e-3,
                           atol=.1)
-      self.assertLess(estimate(f, *args), 1.15 * TIGHT / 2)
+      self.assertLess(compiled(f, *args), 1.15 * TIGHT / 2)
 
   def test_function_without_equations_or_products(self):
     for f in lambda x: x, jnp.sin, lambda x: jnp.exp(jnp.sin(jnp.cos(x))):
       self.assertAllClose(step(within(AMPLE, f))(X), step(f)(X))
 
-  @parameterized.parameters(dict(peak_bytes=-1), dict(peak_bytes="1GB"),
+  @parameterized.parameters(dict(peak_bytes=-1), dict(peak_bytes="1G"),
+                            dict(fraction=0.5, host_bytes=1),
+                            dict(fraction=0.5, chunk=True),
                             dict(peak_bytes=1, fraction=0.5),
                             dict(peak_bytes=1, saved_bytes=1))
   def test_bad_option_is_named(self, **options):

@@ -17,7 +17,9 @@ from absl.testing import absltest, parameterized
 import jax
 from jax import lax
 from jax._src import test_util as jtu
-from jax._src.remat.model import peak
+from jax._src import test_warning_util
+from jax._src.remat.model import peak, platforms
+from jax._src.remat.model.device import Device
 from jax._src.remat.model.footprint import Footprint
 from jax._src.remat.model.graph import Graph
 import jax.numpy as jnp
@@ -25,15 +27,19 @@ import jax.numpy as jnp
 jax.config.parse_flags_with_absl()
 
 MIB = 2**20
+TPU = Device(platforms.TPU)
 
 
 def array(*shape):
   return jax.ShapeDtypeStruct(shape, "float32")
 
 
+def step(f):
+  return jax.jit(jax.grad(lambda *args: (f(*args) ** 2).sum()))
+
+
 def estimate(f, *args):
-  step = jax.jit(jax.grad(lambda *args: (f(*args) ** 2).sum()))
-  return peak.estimate(step.trace(*args).lojax.jaxpr)
+  return peak.whole(step(f).trace(*args).lojax.jaxpr, TPU).peak.estimate
 
 
 def arguments(mib):
@@ -53,13 +59,50 @@ def loaded_buffers(activation, mib, waited):
   """The estimate for a layer's last product, given the activations."""
   graph = Graph(jax.make_jaxpr(layer(activation))(*arguments(mib)))
   hidden = graph.ops[-1].inputs[:1]
-  profile = peak.profile(graph, [len(graph.ops) - 1], graph.outputs, hidden,
-                         saved=hidden if waited else ())
-  return round(profile.busiest.estimate / (mib * MIB))
+  profile = peak.profile(graph, TPU, [len(graph.ops) - 1], graph.outputs,
+                         graph.outputs, hidden, saved=hidden if waited else ())
+  return round(profile.peak.estimate / (mib * MIB))
+
+
+def opaque(x):
+  f = jax.custom_vjp(lambda a: jnp.tanh(a @ a.T) @ a)
+  f.defvjp(lambda a: (f(a), a), lambda a, ct: (ct * a,))
+  return f(x)
+
+
+def from_nothing(x):
+  table = jnp.cos(jnp.arange(len(x) ** 2, dtype=x.dtype).reshape(len(x), -1))
+  return x * jnp.sort(table)[:, :8]
+
+
+def blocks(up, x):
+  for _ in range(6):
+    x = x + layer(jax.nn.gelu)(up, x)
+  return x
+
+
+def steps(up, x, **options):
+  return lax.scan(lambda x, _: (x + layer(jnp.tanh)(up, x), None), x, length=12,
+                  **options)[0]
 
 
 @jtu.with_config(jax_remat3=False)
 class PeakEstimateTest(jtu.JaxTestCase):
+
+  @parameterized.product(
+      f=[blocks, steps, lambda *args: steps(*args, checkpoints=3),
+         lambda up, x: opaque(layer(jnp.sin)(up, x)),
+         lambda up, x: from_nothing(layer(jnp.sin)(up, x))], mib=[60, 200])
+  def test_budget_is_met_or_warns(self, f, mib):
+    policy = jax.checkpoint_policies.memory_budget(peak_bytes=mib * MIB)
+    with test_warning_util.record_warnings() as warned:
+      lowered = step(jax.checkpoint(f, policy=policy)).lower(*arguments(16))
+    used = lowered.compile().memory_analysis().temp_size_in_bytes
+    self.assertLess(used, float("inf") if warned else 1.15 * mib * MIB)
+    if warned:  # The estimate errs on the safe side, within reason.
+      self.assertGreater(used, 0.3 * mib * MIB)
+
+  # No compiler for a TPU can be had, so these hold the rules found with one.
 
   @parameterized.named_parameters(
       ("all_on_chip", [40, 30, 20], 910),
@@ -68,7 +111,8 @@ class PeakEstimateTest(jtu.JaxTestCase):
       ("crowded", [50] * 4, 1000),
       ("too_large", [200, 30], 1030))
   def test_room_on_the_chip(self, working, expected):
-    footprint = Footprint.of(1000 * MIB, [n * MIB for n in working])
+    footprint = Footprint.of(platforms.TPU, 1000 * MIB,
+                             [n * MIB for n in working])
     self.assertEqual(footprint.estimate, expected * MIB)
 
   def test_gradient_of_an_activation_is_counted_in_place(self):

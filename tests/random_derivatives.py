@@ -20,10 +20,12 @@
 import argparse
 import ast
 import collections
+import contextlib
 import functools
 import random
 import re
 import sys
+from unittest import mock
 import warnings
 
 import hypothesis as hp
@@ -31,6 +33,12 @@ import hypothesis.strategies as st
 import numpy as np
 
 import jax
+from jax._src import config
+from jax._src.remat.fit.gradients import GradientBudget
+from jax._src.remat.model import platforms
+from jax._src.remat.model.device import Device
+from jax._src.remat.plan import tradeoff
+from jax._src.remat.plan.links import Solved
 import jax.numpy as jnp
 
 import random_programs as rp
@@ -61,7 +69,6 @@ DERIVATIVES = dict(
 
 # The page that states each limit, by a pattern for "<case> <error>".
 LIMITS = {
-    "'(counter|scratch)'.*body can have no effects": "docs/scan-checkpoints.md",
     "'(counter|scratch)'.*are the results of effects": "docs/memory-budget.md",
     "'remat3': True.*forward-mode autodiff .jvp. to a custom_vjp":
         "docs/remat3.md",
@@ -76,7 +83,16 @@ class LeftOut(Exception):
   """The case says nothing about the tools."""
 
 
-def evaluate(program, derivative, per_example, remat3, *, plain, dtype):
+@contextlib.contextmanager
+def _small_values_matter():
+  """Otherwise no plan would chunk or offload arrays as tiny as these."""
+  eager = platforms.GPU._replace(launch_cost=0, host_cost=0.01)
+  with (mock.patch.dict(platforms.PLATFORMS, gpu=eager),
+        mock.patch.object(tradeoff, "SMALLEST_TRANSFER", 1)):
+    yield
+
+
+def evaluate(program, derivative, per_example, remat3, fit=0, *, plain, dtype):
   """The derivative, and the last value of the ref from outside."""
   rng = np.random.default_rng(0)
   shapes = (rp.ROWS, rp.COLUMNS), (rp.LAYERS, rp.COLUMNS, rp.COLUMNS)
@@ -92,7 +108,7 @@ def evaluate(program, derivative, per_example, remat3, *, plain, dtype):
                                     counter if uses_counter else None, None,
                                     plain))
       counter[...] += 0.5
-      return jnp.vdot(jnp.sin(y.x), ts[0]) + y.used
+      return (jnp.sin(y.x) * ts[0]).sum() + y.used
     return DERIVATIVES[derivative](loss, (x, weights), ts), counter[...]
 
   def main(x, *rest):
@@ -103,10 +119,18 @@ def evaluate(program, derivative, per_example, remat3, *, plain, dtype):
   before = jax.config.jax_remat3
   jax.config.update("jax_remat3", remat3 and not plain)
   try:
-    with jax.enable_x64(dtype == "float64"), warnings.catch_warnings():
+    with (jax.enable_x64(dtype == "float64"), warnings.catch_warnings(),
+          _small_values_matter()):
       warnings.filterwarnings("ignore", ".*peak_bytes")
-      results = jax.jit(main, compiler_options=_FAST)(
-          *args, ts, np.zeros((), dtype), jax.random.key(0))
+      step = jax.jit(main, compiler_options=_FAST)
+      operands = *args, ts, np.zeros((), dtype), jax.random.key(0)
+      if fit and not plain:
+        # As fit_memory traces a trial, without the compilations around it.
+        with config.gradient_budget(GradientBudget(
+            fit, 2**20, True, Device(platforms.PLATFORMS["gpu"]), False,
+            Solved(None))):
+          step = step.trace(*operands).lower().compile()
+      results = step(*operands)
       return [np.asarray(x) for x in jax.tree.leaves(results)]
   finally:
     jax.config.update("jax_remat3", before)
@@ -149,7 +173,8 @@ def generate(seed):
   derivative = rng.choice([*DERIVATIVES, *list(DERIVATIVES)[:3], "grad"])
   depth = rng.choice([2, 2, 3] if "_over_" in derivative else [2, 3, 3])
   return dict(program=rp.generate(rng, depth), derivative=derivative,
-              per_example=rng.random() < 0.15, remat3=rng.random() < 0.5)
+              per_example=rng.random() < 0.15, remat3=rng.random() < 0.5,
+              fit=rng.choice([0, 0, 0, 0, 1, 1500]))
 
 
 def outcome(case):
@@ -169,7 +194,8 @@ def shrink(case, fails):
     return repr(dict(program=rp.simplified(case["program"], keep),
                      derivative=case["derivative"] if keep() else "grad",
                      per_example=keep() and case["per_example"],
-                     remat3=keep() and case["remat3"]))
+                     remat3=keep() and case["remat3"],
+                     fit=keep() * case.get("fit", 0)))
   still_fails = functools.cache(lambda text: fails(ast.literal_eval(text)))
   try:
     return ast.literal_eval(hp.find(

@@ -366,7 +366,8 @@ def saved_budget(f, x, env, budget):
   return _checkpoint(f, x, env, policy=policies.memory_budget(**budget))
 
 
-@tool(peak_bytes=[2**30, 1, 600, 1500, 4000], closure=[False, True])
+@tool(peak_bytes=[2**30, 1, 600, 1500, 4000], closure=[False, True],
+      chunk=[False, True, True], host_bytes=[0, 2**20], platform=["gpu", "cpu"])
 def peak_budget(f, x, env, closure, **budget):
   return _checkpoint(f, x, env, closure,
                      policy=policies.memory_budget(**budget))
@@ -376,6 +377,25 @@ def peak_budget(f, x, env, closure, **budget):
 def checkpointed_scan(f, x, env, checkpoints, **options):
   return _scan(f, x, env, checkpoints=None if env.plain else checkpoints,
                **options)
+
+
+@tool(steps=[2, 0, 1, 5], checkpoints=[1, 2, None], traced=[True, False])
+def checkpointed_while(f, x, env, steps, checkpoints, traced):
+  """With no checkpoints of its own, it gets them from a budget."""
+  def step(i, y, env):
+    z = f(y.x, env.replace(layer=env.layer + i))
+    return Out(z.x, *map(jnp.add, y[1:], z[1:]))
+  def loop(x, env):
+    count = np.int32(steps)
+    if traced and not env.plain:
+      count += env.zero.astype("int32")
+    return lax.fori_loop(np.int32(0), count, lambda i, y: step(i, y, env),
+                         out(x),
+                         checkpoints=None if env.plain else checkpoints)
+  if checkpoints:
+    return loop(x, env)
+  return _checkpoint(loop, x, env.replace(counter=None, scratch=None),
+                     policy=policies.memory_budget(peak_bytes=4000))
 
 
 def run(program, x, env):

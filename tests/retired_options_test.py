@@ -52,6 +52,10 @@ class RetiredOptionsTest(jtu.JaxTestCase):
     self.assertIs(core.collective_rules.pop(prim), rule)
     self.assertEqual(jax.jit(prim.bind)(3.), 3)
 
+  def test_flax_can_look_up_pytree_types(self):
+    from jax._src.tree_util import _registry
+    self.assertEqual([t in _registry for t in (dict, int)], [True, False])
+
 
 if __name__ == "__main__":
   absltest.main(testLoader=jtu.JaxTestLoader())

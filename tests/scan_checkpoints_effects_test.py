@@ -124,6 +124,16 @@ class ScanCheckpointsEffectsTest(jtu.JaxTestCase):
                  for o in (dict(checkpoints=2), {}))
     self.assertAllClose(got, want, rtol=1e-4)
 
+  def test_counter_from_outside_the_gradient(self):
+    def run(**options):
+      count = jax.new_ref(jnp.float32(1))
+      def step(x, _):
+        count[...] += 1
+        return jnp.sin(x * count[...]), None
+      f = lambda x: lax.scan(step, x, length=3, **options)[0].sum()
+      return jax.jit(jax.grad(f))(X), count[...]
+    self.assertAllClose(run(checkpoints=2), run(), rtol=1e-4)
+
   def test_checkify_of_a_gradient(self):
     def checks(x, i):
       checkify.check(i < 3, "step {}", i)

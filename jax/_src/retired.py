@@ -25,6 +25,7 @@ import warnings
 
 from jax._src import config
 from jax._src import core
+from jax._src import tree_util
 from jax._src.interpreters import mlir
 
 
@@ -47,6 +48,15 @@ vars(config).update(
         "jax_use_simplified_jaxpr_constants",
         "To embed closed-over constants in the compiled program, set "
         "jax_embedded_constants_max_bytes to -1."))
+
+
+class _PytreeTypes:
+  """Flax NNX 0.12 cannot be imported without this, and only asks ``in``."""
+
+  def __contains__(self, kind: type) -> bool:
+    return tree_util.is_tree_node(kind)
+
+vars(tree_util).update(_registry=_PytreeTypes())
 
 
 def register_lowering(

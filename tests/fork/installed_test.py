@@ -1,8 +1,10 @@
 """The installed fork, as the docs and the example show it."""
 
+import importlib.metadata
 from pathlib import Path
 import re
 import runpy
+import sys
 
 from absl.testing import absltest, parameterized
 
@@ -29,18 +31,27 @@ class InstalledTest(parameterized.TestCase):
 
   def test_links_between_pages(self):
     for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
-      for target in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)",
-                               page.read_text()):
-        self.assertTrue((page.parent / target).exists(), f"{page}: {target}")
+      for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)",
+                                     page.read_text()):
+        target = page.parent / name if name else page
+        self.assertTrue(target.exists(), f"{page}: {name}")
+        if anchor:
+          titles = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+          self.assertIn(anchor, [re.sub(r"[^\w -]", "", t).replace(" ", "-")
+                                 for t in titles], page)
 
+  @absltest.mock.patch.object(sys, "path", [str(ROOT / "examples"), *sys.path])
   def test_example_trains_and_agrees(self):
     example = runpy.run_path(str(ROOT / "examples/train_transformer.py"))
-    size = example["Size"](layers=1, width=16, batch=2, length=8)
+    size = example["Size"](layers=3, width=16, batch=4, length=16)
     plain, *others = example["compare"](size, steps=5)
     self.assertLess(plain.losses[-1], plain.losses[0])
     for run in others:
       self.assertLess(run.gradient_error, 1e-4)
-      self.assertLess(run.report.saved_bytes, plain.report.saved_bytes)
+      self.assertLess(run.device_bytes, plain.device_bytes)
+
+  def test_solvers_are_a_dependency(self):
+    self.assertRegex(" ".join(importlib.metadata.requires("jax")), "scipy>=")
 
   def test_optax_and_linen_with_dropout_under_the_checker(self):
     import flax.linen as nn

@@ -12,7 +12,8 @@ import topic_checks
 class TopicsTest(toy.ToyTest):
 
   def check(self, fails=None):
-    run = lambda: topic_checks.check(Project(self.root), Path(sys.executable), [])
+    run = lambda: topic_checks.check(Project(self.root), Path(sys.executable),
+                                     [])
     if fails is None:
       return run()
     self.assertRaisesRegex(ForkError, fails, run)
@@ -46,7 +47,8 @@ class TopicsTest(toy.ToyTest):
     self.fork("check", fails="needs third, which is not an earlier topic")
 
   def test_example_must_fail_without_the_fix(self):
-    self.describe_second("    from jax import core\n    assert core.line28\n\nEnd")
+    self.describe_second(
+        "    from jax import core\n    assert core.line28\n\nEnd")
     self.check("example of second passes without it")
     toy.replace(self.root / "patches/second.patch", "assert core.line28",
                 "assert core.line28 != 28")

@@ -37,7 +37,8 @@ class WheelTest(toy.ToyTest):
     tarfile.open(self.root / "out" / name).extractall(self.folder,
                                                       filter="data")
     unpacked = self.folder / name.removesuffix(".tar.gz")
-    named = re.findall(r"License-File: (.*)", (unpacked / "PKG-INFO").read_text())
+    named = re.findall(r"License-File: (.*)",
+                       (unpacked / "PKG-INFO").read_text())
     self.assertEqual([(unpacked / path).read_text() for path in named],
                      ["licence\n", "authors\n"])
     name = self.hook(unpacked, "build_wheel").stdout.strip()

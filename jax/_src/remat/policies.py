@@ -99,7 +99,7 @@ class Marked(Policy):
 
 def kept_outside_loops(policy: PolicyFn
                        ) -> Callable[[core.JaxprEqn], bool] | None:
-  """Tells the results that are not to be stacked if a loop leaves them alone."""
+  """Tells the results not to stack if a loop leaves them unchanged."""
   if isinstance(policy, Marked):
     return lambda eqn: eqn.primitive is policy.mark
   if may_offload(policy):

@@ -16,7 +16,7 @@
 
 A replay must see a ref as the first pass saw it, and must not write to it
 again. So the loop reads each ref once, carries its value like any other state,
-and writes it back at the end. In each step the body gets a ref of its own.
+and writes it back at the end.
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ from jax._src import effects
 from jax._src.lax.control_flow.checkpointed_effects import retraced
 from jax._src.lax.control_flow.checkpointed_step import (
     Sizes, Values, reject, select)
+from jax._src.state import discharge
 from jax._src.state.types import ReadEffect
 from jax._src.util import merge_lists, split_list, weakref_lru_cache
 
@@ -58,14 +59,24 @@ def _on_values(body: core.Jaxpr, sizes: Sizes) -> core.Jaxpr:
   moved = written[:sizes.consts]
   types: list[Any] = body.in_avals
 
+  # A new ref always has a tangent, so its last value would seem to have one.
+  pure = [u and a.kind.grad for a, u in zip(types, used)]
+  discharged = discharge.discharge_state(body, should_discharge=pure,
+                                         lower=False)
+
   def step(*values: Any) -> Values:
     consts, carried, rest = split_list(values, [moved.count(False), sum(moved)])
     inputs = [*merge_lists(moved, consts, carried), *rest]
     args = [core.new_ref(x, memory_space=a.memory_space, kind=a.kind)
-            if u else x for x, a, u in zip(inputs, types, used)]
-    outs = core.jaxpr_as_fun(body)(*args)
-    carried, rows = split_list([core.freeze(r) for r in select(written, args)],
-                               [sum(moved)])
+            if u and not p else x for x, a, u,
+            p in zip(inputs, types, used, pure)]
+    outs, finals = split_list(core.jaxpr_as_fun(discharged)(*args),
+                              [len(body.outvars)])
+    ends = select(written, merge_lists(pure, reject(pure, args), finals))
+    carried, rows = split_list(
+        [x if p else core.freeze(x) for x,
+         p in zip(ends, select(written, pure))],
+        [sum(moved)])
     return [*carried, *outs, *rows]
 
   avals = [a.inner_aval if u else a for a, u in zip(types, used)]

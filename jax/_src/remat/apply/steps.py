@@ -16,17 +16,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
-from jax._src import api
 from jax._src import core
 from jax._src.ad_checkpoint import name_p, remat_p
 from jax._src.lax.control_flow import checkpointed_scan
 from jax._src.lax.control_flow import checkpointed_while
-from jax._src.pjit import jit_p
 from jax._src.remat.apply import saving
+from jax._src.remat.apply.fences import Fences
 from jax._src.remat.apply.segment import SegmentPolicy
 from jax._src.remat.ir import call_axes
 from jax._src.remat.ir import calls
@@ -44,7 +42,7 @@ Barriers = bool | tuple[bool, ...]  # As `prevent_cse`, for a jaxpr's inputs.
 def planned(plan: plan_lib.Plan, barriers: Barriers, platform: Platform
             ) -> core.Jaxpr:
   """The planned function. Its equations are marked with the plan's summary."""
-  jaxpr = _Builder(platform.needs_calls).jaxpr(plan, barriers)
+  jaxpr = _Builder(platform.needs_fences).jaxpr(plan, barriers)
   mark = NameStack().extend(plan_lib.Planned.of(plan.summary))
   return jaxpr.replace(eqns=[
       eqn.replace(source_info=eqn.source_info.replace(
@@ -53,9 +51,8 @@ def planned(plan: plan_lib.Plan, barriers: Barriers, platform: Platform
 
 class _Builder:
 
-  def __init__(self, in_calls: bool) -> None:
-    self._in_calls = in_calls
-    self._jits: dict[Hashable, dict[str, Any]] = {}
+  def __init__(self, fenced: bool) -> None:
+    self._fences = Fences() if fenced else None
     self._bodies: dict[tuple[plan_lib.Plan, Barriers], core.Jaxpr] = {}
 
   def jaxpr(self, plan: plan_lib.Plan, barriers: Barriers) -> core.Jaxpr:
@@ -65,29 +62,18 @@ class _Builder:
       return barriers if isinstance(barriers, bool) else tuple(
           not b for b in mask(operands, bare))
     eqns = [self._eqn(step, barriers_for) for step in plan.steps]
-    if self._in_calls and len(eqns) > 1:
-      eqns = [eqn if isinstance(step, plan_lib.AsWritten) else self._call(eqn)
+    if self._fences and len(eqns) > 1:
+      eqns = [eqn if isinstance(step, plan_lib.AsWritten)
+              else self._fences.around(eqn)
               for step, eqn in zip(plan.steps, eqns)]
     return plan.jaxpr.replace(eqns=eqns)
-
-  def _call(self, eqn: core.JaxprEqn) -> core.JaxprEqn:
-    """``eqn`` in a ``jit``, which the compiler schedules as one operation."""
-    avals = [x.aval for x in eqn.invars]
-    if any(not isinstance(a, core.ShapedArray) for a in avals):
-      return eqn
-    if (key := (eqn.primitive, *eqn.params.items(), *avals)) not in self._jits:
-      def segment(*args: Any) -> Any:
-        return eqn.primitive.bind(*args, **eqn.params)
-      jitted = api.jit(segment, inline=api.Inline.XLA_LATE)
-      with eqn.ctx.manager:
-        self._jits[key] = jitted.trace(*avals)._params
-    return eqn.replace(primitive=jit_p, params=self._jits[key])
 
   def _body(self, plan: plan_lib.Plan, barriers: Barriers) -> core.Jaxpr:
     if (plan, barriers) not in self._bodies:
       jaxpr = self.jaxpr(plan, barriers)
       if jaxpr.consts:  # Inlining brings them out, and a body can have none.
-        jaxpr = call_axes.trace(partial(core.eval_jaxpr_p.bind, call_jaxpr=jaxpr),
+        jaxpr = call_axes.trace(partial(core.eval_jaxpr_p.bind,
+                                        call_jaxpr=jaxpr),
                                 jaxpr.in_avals, jaxpr)
       self._bodies[plan, barriers] = jaxpr
     return self._bodies[plan, barriers]
@@ -99,7 +85,8 @@ class _Builder:
       call = step.call
       moved = mask(call.invars, set(step.offloaded_inputs))
       return call.eqn(
-          remat_p, jaxpr=_offloading(call.body, moved) if any(moved) else call.body,
+          remat_p,
+          jaxpr=_offloading(call.body, moved) if any(moved) else call.body,
           policy=SegmentPolicy(step.fates), differentiated=False,
           prevent_cse=barriers_for(call.invars))
     eqn = step.eqn

@@ -89,7 +89,8 @@ class _Policy(saving.WholePolicy):
       setting = Setting(budget.device, nonzeros, (True,) * len(nonzeros),
                         budget.counts_gradients)
       plan = search.best_plan(jaxpr, setting, budget.solved, budget.peak_bytes,
-                              budget.host_bytes, budget.chunk, self.num_aux)
+                              budget.host_bytes, budget.chunk, self.num_aux,
+                              lenient=True)
       self._planned[jaxpr, nonzeros] = steps.planned(plan, prevent_cse,
                                                      budget.device.platform)
     return self._planned[jaxpr, nonzeros]

@@ -56,9 +56,8 @@ class FitReport(MemoryReport):
     return self.offloaded_bytes
 
   def _totals(self) -> list[tuple[str, str]]:
-    return [*super()._totals(),
-            ("Compiled, with arguments and results",
-             f"{sizes.text(self.device_bytes)} of {sizes.text(self.limit_bytes)}")]
+    used = " of ".join(map(sizes.text, (self.device_bytes, self.limit_bytes)))
+    return [*super()._totals(), ("Compiled, with arguments and results", used)]
 
 
 def fit_memory(step: Any = None, device_bytes: int | str | None = None, *,
@@ -96,7 +95,8 @@ def fit_memory(step: Any = None, device_bytes: int | str | None = None, *,
   True
   """
   limits = trials.Limits(
-      None if device_bytes is None else sizes.parse(device_bytes, "device_bytes"),
+      None if device_bytes is None
+      else sizes.parse(device_bytes, "device_bytes"),
       sizes.parse(host_bytes, "host_bytes"), peak_budget.checked_chunk(chunk))
   wrap = functools.partial(FittedStep, limits=limits)
   return wrap if step is None else wrap(step)
@@ -110,12 +110,15 @@ class _Fitter:
     self._fits: dict[Hashable, tuple[trials.Trial, Any, int]] = {}
     self.latest: Any = None
 
-  def infer_params(self, fun: Callable, info: Any, args: Any, kwargs: Any) -> Any:
+  def infer_params(self, fun: Callable, info: Any, args: Any, kwargs: Any
+                   ) -> Any:
     jitted = types.SimpleNamespace(_fun=fun, _jit_info=info)
-    def under(budget: GradientBudget | None, f: Callable, *a: Any, **k: Any) -> Any:
+    def under(budget: GradientBudget | None, f: Callable, *a: Any, **k: Any
+              ) -> Any:
       with config.fitted_step(None), config.gradient_budget(budget):
         return f(*a, **k)
-    trace = lambda budget: under(budget, pjit.jit_trace, jitted, *args, **kwargs)
+    trace = lambda budget: under(budget, pjit.jit_trace, jitted, *args,
+                                 **kwargs)
     plain = trace(None)
     resolved = plain.lojax.finalize()
     key = plain.jaxpr, resolved.in_shardings, resolved.in_layouts
@@ -186,4 +189,5 @@ class FittedStep:
         peak_bytes=used.peak_bytes, unused_names=(), live=used.live,
         chunked=tuple(c for plan in used.plans for c in plan.chunked),
         device_bytes=trial.device_bytes, limit_bytes=limit,
-        offloaded_bytes=trial.host_bytes or sum(p.host_bytes for p in used.plans))
+        offloaded_bytes=trial.host_bytes
+        or sum(p.host_bytes for p in used.plans))

@@ -58,6 +58,7 @@ _FULL = 0.97  # The share of the room beyond which another trial gains little.
 # A step that is estimated at this many times its room is not compiled, since on
 # a GPU autotuning would allocate its buffers.
 _HOPELESS = 3
+_HARMLESS_BYTES = 2**32
 _DOUBT = 1.15  # How far above the least estimate to start, if that is too much.
 _WAIT_MS = 3_600_000  # For the slowest process to compile.
 
@@ -132,8 +133,9 @@ class Search:
   def best(self) -> Trial:
     plain = self._plain
     lean = platforms.TPU._replace(chip=None, slack=0)  # It fuses the most.
-    least = usage.of(plain.jaxpr, dataclasses.replace(self.device, platform=lean))
-    if least.peak_bytes <= _HOPELESS * self._room:
+    least = usage.of(plain.jaxpr,
+                     dataclasses.replace(self.device, platform=lean))
+    if self._may_compile(least.peak_bytes):
       self._compile(plain)
       if self._fits(plain) and not plain.recomputed_flops:
         return plain
@@ -147,6 +149,11 @@ class Search:
       return min(fitting, key=lambda t: (t.recomputed_flops, bool(t.budget),
                                          -t.device_bytes))
     raise self._error(min(certain, key=lambda t: t.device_bytes))
+
+  def _may_compile(self, estimate: int) -> bool:
+    """Only the compiler knows how much it fuses, so it is asked when it can."""
+    return (self.device.platform is platforms.CPU
+            or estimate <= max(_HOPELESS * self._room, _HARMLESS_BYTES))
 
   def _try_budgets(self) -> bool:
     """Returns whether the step has a gradient to plan."""
@@ -165,16 +172,16 @@ class Search:
         trial = self._planned(budget := int(_DOUBT * trial.estimate))
       trial = self._compile(trial)
       used = max(trial.device_bytes - self._fixed, 1)
-      if self._fits(trial):
-        if not trial.recomputed_flops or used >= _FULL * self._room:
-          break
-        fitted = max(budget, trial.estimate), trial.estimate, used
-      elif trial.estimate > budget:
+      level = min(trial.estimate, budget)
+      if not self._fits(trial):
+        failed = level, used
+      elif not trial.recomputed_flops or (
+          used >= _FULL * self._room and trial.estimate <= budget):
         break
       else:
-        failed = trial.estimate, used
+        fitted = budget, level, used
       budget = self._next_budget(fitted, failed)
-      if budget is None:
+      if not budget:
         break
     return True
 
@@ -194,7 +201,7 @@ class Search:
     if failed[0] <= 1.01 * budget:
       return None
     share = (room - used) / max(failed[1] - used, 1)
-    guess = estimate + (failed[0] - estimate) * min(0.9 * share, 0.9)
+    guess = estimate + (failed[0] - estimate) * min(max(0.9 * share, 0.4), 0.9)
     return int(max(guess, budget + (failed[0] - budget) / 4))
 
   def _planned(self, peak_bytes: int) -> Trial:
@@ -246,7 +253,8 @@ class Search:
       except RuntimeError:  # The device is only described.
         return 0
     here = distributed.global_state.process_id
-    own = min(map(stated, [d for d in self._devices if d.process_index == here]),
+    own = min(map(stated,
+                  [d for d in self._devices if d.process_index == here]),
               default=0)
     if not (limit := min(self._gather("limit", own))[0]):
       raise ValueError(
@@ -264,12 +272,14 @@ class Search:
         f"{self._limits} {self._lowered.as_text()}".encode()).hexdigest()
     key = lambda process: f"fit_memory/{step}/{name}/{process}"
     state.client.key_value_set(key(state.process_id),
-                               " ".join(map(str, numbers)), allow_overwrite=True)
+                               " ".join(map(str, numbers)),
+                               allow_overwrite=True)
     return [tuple(map(int, state.client.blocking_key_value_get(
         key(process), _WAIT_MS).split())) for process in processes]
 
   def _error(self, trial: Trial) -> MemoryLimitError:
-    needs = (f"{trial.traced.fun_name} does not fit in {sizes.text(self.limit)} "
+    needs = (
+        f"{trial.traced.fun_name} does not fit in {sizes.text(self.limit)} "
              f"on each device. It fits in {sizes.text(trial.device_bytes)} "
              f"(`least_bytes` is {trial.device_bytes}), of which its arguments "
              f"and results take {sizes.text(self._fixed)}. ")
@@ -288,4 +298,5 @@ def _shardings(traced: stages.Traced) -> list[Any]:
   """Of each input: what the step asks for, or else what the argument has."""
   lo = traced.lojax
   return [asked if isinstance(asked, NamedSharding) else given.sharding
-          for asked, given in zip(lo._params["in_shardings"], lo._meta_tys_flat)]
+          for asked,
+          given in zip(lo._params["in_shardings"], lo._meta_tys_flat)]

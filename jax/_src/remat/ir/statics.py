@@ -101,7 +101,8 @@ def _layout(kind: type) -> tuple[type, tuple[Any, ...]] | None:
     return tuple(m for c in kind.__mro__ for m in vars(c).values()
                  if isinstance(m, types.MemberDescriptorType))
   def unexplained_bytes(c: type) -> int:
-    pointers = len(slots(c)) + (c.__dictoffset__ > 0) + (c.__weakrefoffset__ > 0)
+    pointers = len(
+        slots(c)) + (c.__dictoffset__ > 0) + (c.__weakrefoffset__ > 0)
     return c.__basicsize__ - _POINTER_BYTES * pointers
   if (unexplained_bytes(kind), kind.__itemsize__) != (
       unexplained_bytes(base), base.__itemsize__):

@@ -74,7 +74,8 @@ class Device:
     explicit = length // aval.sharding.shard_shape(aval.shape)[dim] if any(
         aval.sharding.spec.partitions) else 1
     return math.lcm(explicit,
-                    *(count for n, count in self._splits_of(aval) if n == length))
+                    *(count for n,
+                      count in self._splits_of(aval) if n == length))
 
   def nbytes(self, aval: core.AbstractValue) -> int:
     nbytes = bytes_per_device(aval)

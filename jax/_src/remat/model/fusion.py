@@ -120,7 +120,8 @@ def fuse(graph: Graph, ops: Sequence[int], made_in: Mapping[int, Op],
       nbytes = graph.values[x].nbytes
       if name == "optimization_barrier" and len(op.inputs) == len(op.outputs):
         sources[x] = of(op.inputs[position])
-      elif fuses and x not in stored and not (runs_once and readers[x] > 1) and (
+      elif fuses and x not in stored and not (runs_once
+                                              and readers[x] > 1) and (
           traffic * (readers[x] - 1) <= nbytes * (readers[x] + 1)):
         sources[x] = read
       else:

@@ -51,9 +51,8 @@ class Platform(NamedTuple):
   copies_rows: bool
   # Whether the buffers that loops fill are made as soon as the program starts.
   allocates_early: bool
-  # Whether barriers are gone by the time that operations are put in order, so
-  # that each step of a plan must be a call that is not inlined before then.
-  needs_calls: bool
+  # Whether barriers are gone by the time that operations are put in order.
+  needs_fences: bool
   # Changes of layout and holes in the heap, as shares of the largest working
   # buffer: anywhere, and in addition inside a loop.
   slack: float
@@ -68,15 +67,15 @@ class Platform(NamedTuple):
 
 CPU = Platform(
     "cpu", fuses_products=False, fuses_freely=False, transposes=True,
-    copies_rows=True, allocates_early=False, needs_calls=True,
+    copies_rows=True, allocates_early=False, needs_fences=True,
     slack=1.5, loop_slack=0.25, launch_cost=1e5, host_cost=math.inf)
 GPU = Platform(
     "gpu", fuses_products=False, fuses_freely=True, transposes=False,
-    copies_rows=True, allocates_early=True, needs_calls=False,
+    copies_rows=True, allocates_early=True, needs_fences=False,
     slack=0.75, loop_slack=1.25, launch_cost=1e8, host_cost=2048)
 TPU = Platform(
     "tpu", fuses_products=True, fuses_freely=True, transposes=False,
-    copies_rows=False, allocates_early=False, needs_calls=False,
+    copies_rows=False, allocates_early=False, needs_fences=False,
     slack=0.15, loop_slack=0, launch_cost=1e8, host_cost=2048,
     chip=Chip(64 * _MIB, 96 * _MIB, turns=3, smallest=8 * _MIB))
 PLATFORMS = {p.name: p for p in (CPU, GPU, TPU)}
@@ -87,7 +86,8 @@ assumed = config.make_user_context(None)
 
 def check(name: Any) -> None:
   if name is not None and not (isinstance(name, str) and name in PLATFORMS):
-    raise ValueError(f"`platform` must be one of {', '.join(map(repr, PLATFORMS))}"
+    raise ValueError(
+        f"`platform` must be one of {', '.join(map(repr, PLATFORMS))}"
                      f", but got {name!r}.")
 
 

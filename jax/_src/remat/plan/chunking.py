@@ -15,9 +15,9 @@
 """The options that run large values in chunks.
 
 Within a run of links, each value over some limit gets a region, whose chunks
-are recomputed one at a time. A few limits are tried, each a quarter of the
-last. A region that ends in the loss is planned inside, as a function of its
-own, for a few numbers of chunks.
+are recomputed one at a time. A few limits are tried, from a share of the
+budget down. A region that ends in the loss is planned inside, as a function of
+its own, for a few numbers of chunks.
 """
 
 from __future__ import annotations
@@ -43,8 +43,9 @@ from jax._src.remat.plan.nests import Nest
 from jax._src.remat.plan.ways import (
     InSegment, OnItsOwn, Outcome, Search, recomputed_flops)
 from jax._src.remat.solve import chain
+from jax._src.source_info_util import NameStack
 
-_LIMITS = 3
+_HALVINGS = 4
 _MAX_SEEDS = 8  # The values in one run for which a region is looked for.
 _MAX_RUN = 8
 _MAX_PATHS = 16
@@ -61,11 +62,13 @@ class _Rewritten(NamedTuple):
 def _in_place_of(jaxpr: core.Jaxpr, found: regions.Found, prim: core.Primitive,
                  /, **params: object) -> core.Jaxpr:
   eqn = core.new_jaxpr_eqn(found.operands, found.results, prim, params,
-                           found.region.jaxpr.effects, found.largest.sites[-1])
+                           found.region.jaxpr.effects,
+                           found.largest.sites[-1].replace(name_stack=NameStack()))
   return jaxpr.replace(eqns=[*found.before, eqn, *found.after])
 
 
-def _rewrite(jaxpr: core.Jaxpr, limit: int, device: Device) -> _Rewritten | None:
+def _rewrite(jaxpr: core.Jaxpr, limit: int, device: Device
+             ) -> _Rewritten | None:
   jaxpr, tried, made = regions.flattened(jaxpr), set(), []
   overhead, sliced = 0., device
   for _ in range(_MAX_SEEDS):
@@ -90,7 +93,7 @@ def _rewrite(jaxpr: core.Jaxpr, limit: int, device: Device) -> _Rewritten | None
   return _Rewritten(jaxpr, sliced, tuple(made), overhead) if made else None
 
 
-def _runs(search: Search, links: Links, limit: float) -> Iterator[range]:
+def _runs(search: Search, links: Links, limit: float) -> list[range]:
   """Links that need much, joined wherever a large value passes between them."""
   def needs_much(i: int) -> bool:
     found = links.all[i].tradeoff
@@ -101,11 +104,14 @@ def _runs(search: Search, links: Links, limit: float) -> Iterator[range]:
   edges = [i for i in range(count + 1)
            if i in (0, count) or links.all[i].nest or links.all[i - 1].nest
            or links.width(i) <= max(limit, 2 * narrow * (count > _MAX_RUN))]
-  for start, stop in itertools.pairwise(edges):
-    runs = [range(i, i + 1) for i in range(start, stop)]
-    runs += [range(start, stop)] * (1 < stop - start <= _MAX_RUN)
-    yield from (run for run in runs if not links.all[run[0]].nest
-                and any(map(needs_much, run)))
+  runs = [range(i, i + 1) for i in range(count)]
+  runs += itertools.starmap(range, itertools.pairwise(edges))
+  # These keep less between their links.
+  runs += [range(count)] * links.setting.in_loop
+  runs += [range(i, i + 2) for i in range(count - 1)] * search.thorough
+  return [run for run in dict.fromkeys(runs) if 0 < len(run) <= _MAX_RUN
+          and not any(links.all[i].nest for i in run)
+          and any(map(needs_much, run))]
 
 
 def in_segments(search: Search, links: Links
@@ -114,15 +120,16 @@ def in_segments(search: Search, links: Links
   device, memo = links.device, search.solved.memo
   # Powers of four, so that searches for nearby budgets solve the same pieces.
   top = 4 ** max(math.floor(math.log(max(search.peak_bytes, 1), 4)) - 1, 0)
-  limits = [top // 4**i for i in range(_LIMITS)]
-  runs = list(_runs(search, links, limits[-1]))
+  limits = [top >> i for i in range(0, _HALVINGS + 1, 2 - search.thorough)]
+  runs = _runs(search, links, limits[-1])
   for run, (slices, call) in zip(runs, links.flat(runs)):
     # Slices smaller than what enters and leaves the run would gain little.
     floor = max([1, *(device.nbytes(x.aval)
                       for x in (*call.invars, *call.outvars)
                       if isinstance(x, core.Var) and x not in links.given)])
     seen = set()
-    for limit in dict.fromkeys(max(limit, floor) for limit in limits):
+    for limit in dict.fromkeys(
+        max(limit, floor) for limit in [max(top, 4 * floor), *limits]):
       if (key := ("chunked", call.body, limit, device)) not in memo:
         memo[key] = _rewrite(call.body, limit, device)
       if not (new := memo[key]):
@@ -185,7 +192,8 @@ def of_accumulation(search: Search, eqn: core.JaxprEqn, outer: Setting) -> Nest:
   # What the region would need in one piece, if no product were recomputed.
   unlimited = search._replace(peak_bytes=math.inf, host_bytes=0, chunks=False,
                               thorough=False)
-  whole = unlimited.chain(region.jaxpr, setting._replace(counts_gradients=False))
+  whole = unlimited.chain(region.jaxpr,
+                          setting._replace(counts_gradients=False))
   paths = chain.paths(whole.options, math.inf, limit=256)
   need = min(paths, key=lambda p: (recomputed_flops(p), p.peak)).peak
   room = max(search.peak_bytes - held_bytes - weights, 0)
@@ -221,7 +229,8 @@ def of_accumulation(search: Search, eqn: core.JaxprEqn, outer: Setting) -> Nest:
           1, held_bytes, held_bytes + path.peak, chunks * path.cost + overhead,
           OnItsOwn(chunks * recomputed_flops(path),
                    functools.partial(describe, path)))
-  return Nest([option for count in sorted(counts) for option in options(count)])
+  return Nest([option for count in sorted(counts) for option in options(count)],
+              whole.forward_cost, whole.forward_flops)
 
 
 def _body(search: Search, region: chunks.Region, size: int) -> core.Jaxpr:

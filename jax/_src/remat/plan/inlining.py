@@ -12,11 +12,12 @@
 # See the License for the specific language governing permissions and
 # limitations under the License.
 
-"""Opens the calls that would keep a planner from seeing a whole function."""
+"""Lays a function out flat, so that it can be cut in the best places."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+import itertools
 from typing import Any
 
 from jax._src import core
@@ -81,3 +82,19 @@ def assemble(like: core.Jaxpr, invars: Sequence[core.Var],
   return core.Jaxpr((), invars, outvars, eqns,
                     pe.make_jaxpr_effects((), invars, outvars, eqns),
                     like.debug_info.with_unknown_names(), like.is_high)
+
+
+def with_late_casts(jaxpr: core.Jaxpr, given: Sequence[bool]) -> core.Jaxpr:
+  """Moves each cast of a weight to its first use, so that no cut keeps it."""
+  weights = set(itertools.compress(jaxpr.invars, given))
+  casts, eqns = {}, []
+  for eqn in jaxpr.eqns:
+    if eqn.primitive.name == "convert_element_type" and (
+        isinstance(x := eqn.invars[0], core.Var) and x in weights):
+      casts[eqn.outvars[0]] = eqn
+      continue
+    if casts:
+      eqns += [casts.pop(x) for x in eqn.invars
+               if isinstance(x, core.Var) and x in casts]
+    eqns.append(eqn)
+  return jaxpr.replace(eqns=[*eqns, *casts.values()])

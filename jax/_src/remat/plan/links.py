@@ -75,7 +75,8 @@ class Links:
 
   def __init__(self, solved: Solved, jaxpr: core.Jaxpr, setting: Setting
                ) -> None:
-    self.jaxpr = jaxpr = inlining.inlined(jaxpr, segments.is_worth_inlining)
+    self.jaxpr = jaxpr = inlining.with_late_casts(
+        inlining.inlined(jaxpr, segments.is_worth_inlining), setting.given)
     self.solved, self.setting, self.device = solved, setting, setting.device
     self.varied = set(itertools.compress(jaxpr.invars, setting.varied))
     self.given = set(itertools.compress(jaxpr.invars, setting.given))
@@ -85,7 +86,8 @@ class Links:
     self._starts, self._stops = self._cuts.positions, self._cuts.positions[1:]
     self._gradients = np.zeros(len(jaxpr.eqns) + 1)
     for v in self.varied & self.given if setting.counts_gradients else ():
-      self._gradients[self._cuts.last_use.get(v, 0)] += self.device.nbytes(v.aval)
+      self._gradients[self._cuts.last_use.get(v,
+                                              0)] += self.device.nbytes(v.aval)
     self._gradients = self._gradients[::-1].cumsum()[::-1]
 
     slices, pieces, nests = [], [], []
@@ -105,6 +107,7 @@ class Links:
       own = mask(call.invars, self.given)
       self._exempt[call.shape] = tuple(
           map(min, own, self._exempt.get(call.shape, own)))
+    self._skipping = _skipping(calls, self._results, self.device)
     self.all = list(map(self._link, itertools.count(), slices, calls, nests))
 
   def tradeoff(self, call: Call, device: Device, as_written: bool = False
@@ -124,7 +127,8 @@ class Links:
     stop, written = self._stops[index], bool(nest and inlining.offloads(nest))
     if nest and not written and (
         nest.primitive is segments.accumulation_p
-        or jaxprs.bodies(nest) and (self._one_nest or segments.cannot_replay(nest))):
+        or jaxprs.bodies(nest)
+        and (self._one_nest or segments.cannot_replay(nest))):
       found, any_varied = None, any(mask(call.invars, self.varied))
       outputs = [any_varied and tradeoff.has_tangent(v.aval)
                  for v in call.outvars]
@@ -137,15 +141,15 @@ class Links:
                  for eqn in eqns for v in eqn.outvars
                  if (last_use := self._cuts.last_use.get(v, -1)) >= stop
                  and v not in self._results]
-    passing = (self._cuts.live[stop] - self.device.total(call.outvars)
-               + self._gradients[self._starts[index]])
+    passing = self.cotangents(index) - self.device.total(call.outvars)
     return Link(eqns, call, handed_on, int(passing), found, nest)
 
   def handed_on(self, run: range) -> list[tuple[core.Var, int]]:
     """What these links leave for later ones to read, with its bytes."""
     stop = self._stops[run[-1]]
     return [(v, nbytes) for i in run
-            for v, nbytes, last_use in self.all[i].handed_on if last_use >= stop]
+            for v, nbytes,
+            last_use in self.all[i].handed_on if last_use >= stop]
 
   def describe(self, v: core.Var) -> Live:
     eqn = jaxprs.producers(self.jaxpr).get(v)
@@ -163,7 +167,8 @@ class Links:
         if isinstance(x, core.Var))
             if x not in made and x not in self.given
             and x not in self.jaxpr.constvars
-            and isinstance(x.aval, core.ShapedArray) and not sizes.on_host(x.aval)
+            and isinstance(x.aval, core.ShapedArray)
+            and not sizes.on_host(x.aval)
             and start <= first[x] and self._cuts.last_use[x] < stop
             and self.device.nbytes(x.aval) >= tradeoff.SMALLEST_TRANSFER]
 
@@ -173,7 +178,8 @@ class Links:
 
   def cotangents(self, link: int) -> int:
     """The bytes of all gradients, when this link's backward pass starts."""
-    return self.width(link + 1) + int(self._gradients[self._starts[link]])
+    return int(self.width(link + 1) - self._skipping[link]
+               + self._gradients[self._starts[link]])
 
   def flat(self, runs: Sequence[range]
            ) -> Iterator[tuple[list[core.JaxprEqn], Call]]:
@@ -194,6 +200,22 @@ class Links:
               for (rest, _), run in zip(parts, runs)]
     return zip([tiny for _, tiny in parts],
                self.solved.sharing.calls(pieces, self.jaxpr, keep_scopes=True))
+
+
+def _skipping(calls: Sequence[Call], results: set[core.Var], device: Device
+              ) -> np.ndarray:
+  """The bytes that pass over each link before any link has read them.
+
+  In the backward pass, their cotangents have taken their place by then.
+  """
+  unread, change = {}, np.zeros(len(calls) + 1)
+  for i, call in enumerate(calls):
+    for x in call.invars:
+      if isinstance(x, core.Var) and x in unread:
+        change[unread.pop(x) + 1] += device.nbytes(x.aval)
+        change[i] -= device.nbytes(x.aval)
+    unread.update((v, i) for v in call.outvars if v not in results)
+  return change.cumsum()
 
 
 def _split_off_slices(eqns: list[core.JaxprEqn], max_bytes: float = math.inf

@@ -16,7 +16,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 import functools
 import math
 from typing import NamedTuple
@@ -25,7 +25,9 @@ import numpy as np
 
 from jax._src import core
 from jax._src.lax.control_flow import checkpointed_scan
+from jax._src.lax.control_flow import checkpointed_while
 from jax._src.lax.control_flow.binomial import Schedule
+from jax._src.remat.ir import call_axes
 from jax._src.remat.ir import calls
 from jax._src.remat.ir import jaxprs
 from jax._src.remat.model.live import Live
@@ -35,6 +37,7 @@ from jax._src.remat.plan.links import Setting
 from jax._src.remat.plan.ways import (
     Chain, OnItsOwn, Outcome, Search, recomputed_flops)
 from jax._src.remat.solve import chain
+from jax._src.source_info_util import NameStack
 from jax._src.util import partition_list
 
 _MAX_PATHS = 48
@@ -51,8 +54,9 @@ class Nest(NamedTuple):
 
 def _carries(eqn: core.JaxprEqn, carry: Sequence[core.Var], count: int,
              setting: Setting) -> list[Live]:
+  site = eqn.source_info.replace(name_stack=NameStack())  # The step adds it.
   return [Live(v.aval, setting.device.nbytes(v.aval), "carry",
-               (eqn.source_info,)).stacked(count) for v in carry]
+               (site,)).stacked(count) for v in carry]
 
 
 def _plans(chains: Sequence[Chain], path: chain.Path) -> tuple[plan.Plan, ...]:
@@ -128,13 +132,15 @@ def of_call(search: Search, eqn: core.JaxprEqn, outer: Setting) -> Nest:
     options.append(option(kept, peak, trips * share * path.cost,
                           trips * recomputed_flops(path), trips * path.host, i,
                           None))
-  if trips > 4 and checkpointed_scan.can_checkpoint(eqn):
+  # Running the body twice more is worth it only to shed many carries.
+  most = int(0.6 * trips) - _SWEEP_CARRIES
+  if most >= math.log2(trips or 1) and checkpointed_scan.can_checkpoint(eqn):
     alone = [p for p in chain.paths(rows, search.peak_bytes / 2, limit=1)
              if not p.host]
     # A sweep passes each row, and its gradient, through a branch.
     copies = 2 * setting.counts_gradients * outer.device.total(
         bodies[0].invars[consts + carries:])
-    counts = np.geomspace(math.log2(trips), trips // 2, 16)
+    counts = np.geomspace(math.log2(trips), most, 16)
     for n in np.unique(counts.astype(int)).tolist():
       runs = trips + Schedule(trips, n).num_actions
       held = (n + _SWEEP_CARRIES) * carry_bytes + copies
@@ -143,6 +149,22 @@ def of_call(search: Search, eqn: core.JaxprEqn, outer: Setting) -> Nest:
                          trips * recomputed_flops(path) + runs * forward_flops,
                          0, i, n) for i, path in enumerate(alone)]
   return Nest(options, trips * max(costs), trips * forward_flops)
+
+
+def can_reverse(eqn: core.JaxprEqn) -> bool:
+  """Whether checkpoints make this ``while`` differentiable in reverse."""
+  if not checkpointed_while.can_checkpoint(eqn):
+    return False
+  # Examples of a vmap may end at different steps, which is right only if the
+  # body keeps them apart. A collective over them is no longer to be seen.
+  body = eqn.params["body_jaxpr"]
+  call = core.new_jaxpr_eqn(body.invars, [core.Var(a) for a in body.out_avals],
+                            core.eval_jaxpr_p, dict(call_jaxpr=body),
+                            core.no_effects)
+  lanes = range(eqn.params["cond_jaxpr"].out_avals[0].ndim)
+  apart = [place for axis in call_axes.of(call) for place in enumerate(
+      axis.results)] if lanes else []
+  return all((i, d) in apart for i in range(len(body.outvars)) for d in lanes)
 
 
 def of_while(search: Search, eqn: core.JaxprEqn, outer: Setting) -> Nest:
@@ -168,5 +190,6 @@ def of_while(search: Search, eqn: core.JaxprEqn, outer: Setting) -> Nest:
     options.append(chain.Option(
         1, 0, (n + _SWEEP_CARRIES) * outer.device.total(carry) + sums
         + choice.peak.estimate, runs * step.forward_cost,
-        OnItsOwn(int(runs * step.forward_flops), functools.partial(describe, n))))
+        OnItsOwn(int(runs * step.forward_flops),
+                 functools.partial(describe, n))))
   return Nest(options)

@@ -132,7 +132,8 @@ class Finder:
         self._drawn.update(eqn.outvars)
       elif costs.is_fusible(eqn.primitive) and eqn.outvars:
         count = math.prod(shape(eqn.outvars[0]))
-        big = [x for x in _variables(eqn.invars) if math.prod(shape(x)) >= count]
+        big = [x
+               for x in _variables(eqn.invars) if math.prod(shape(x)) >= count]
         for group in self._given, self._drawn:
           if big and group.issuperset(big):
             group.update(eqn.outvars)
@@ -154,7 +155,8 @@ class Finder:
     whole = sum(map(self._size, large))
     size = self._size(seed)
     thresholds = sorted({limit, max(limit, size // 16), max(limit, size // 3)})
-    for dim, threshold in itertools.product(range(len(shape(seed))), thresholds):
+    for dim, threshold in itertools.product(range(len(shape(seed))),
+                                            thresholds):
       found = self._region(self._grow(seed, dim, threshold))
       if found and seed in found.dims and seed not in found.results:
         count = chunk_count(found.largest.nbytes / limit, found.region.units)

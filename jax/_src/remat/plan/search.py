@@ -23,7 +23,7 @@ Recomputing a model in one block brings all its values back at once. So:
 3. Dynamic programming picks the cheapest path through the options that fits.
 
 The search widens only as far as it must: to chunks if a product would be
-recomputed, and to everything else if nothing fits.
+recomputed, and to everything else if nothing fits or much is recomputed.
 """
 
 from __future__ import annotations
@@ -34,7 +34,6 @@ import itertools
 import math
 
 from jax._src import core
-from jax._src.lax.control_flow import checkpointed_while
 from jax._src.remat.ir import jaxprs
 from jax._src.remat.model.footprint import Footprint
 from jax._src.remat.model.live import Live, largest_first
@@ -51,19 +50,32 @@ from jax._src.remat.plan.ways import (
 from jax._src.remat.solve import chain
 
 _SHORT_RUN = 4
+_MUCH = 1.1  # Forward passes, which a checkpoint on each layer stays below.
 
 
 def best_plan(jaxpr: core.Jaxpr, setting: Setting, solved: Solved,
               peak_bytes: int, host_bytes: int, chunks: bool,
-              num_aux: int = 0) -> plan_lib.Plan:
+              num_aux: int = 0, lenient: bool = False) -> plan_lib.Plan:
   """The cheapest plan that is estimated to fit, or else the smallest.
 
-  The last ``num_aux`` results get no cotangents.
+  The last ``num_aux`` results get no cotangents. If ``lenient``, a link that
+  cannot fit takes its smallest option, and the others still keep the budget.
   """
+  def cheapest(options: list[list[chain.Option]]) -> chain.Path:
+    path = chain.paths(options, peak_bytes, 2, 1, host_bytes)[-1]
+    if not lenient or path.peak <= peak_bytes:
+      return path
+    excess = [max(min(o.peak for o in row) - peak_bytes, 0) for row in options]
+    eased = chain.paths(
+        [[o._replace(peak=o.peak - less, detail=o) for o in row]
+         for row, less in zip(options, excess)], peak_bytes, 2, 1,
+        host_bytes)[-1]
+    return eased._replace(options=[o.detail for o in eased.options],
+                          peak=max(path.peak, eased.peak))
+
   def best(search: Search, programs: Sequence[core.Jaxpr]) -> tuple:
     chains = [search.chain(program, setting) for program in programs]
-    return min(((c, chain.paths(c.options, peak_bytes, 2, 1, host_bytes)[-1])
-                for c in chains),
+    return min(((c, cheapest(c.options)) for c in chains),
                key=lambda pair: (max(pair[1].peak, peak_bytes), pair[1].cost))
 
   search, programs = Search(solved, peak_bytes, host_bytes, False, False,
@@ -73,7 +85,7 @@ def best_plan(jaxpr: core.Jaxpr, setting: Setting, solved: Solved,
     search = search._replace(chunks=True)
     programs += chunking.with_accumulation(jaxpr, setting, num_aux)
     found, path = best(search, programs)
-  if path.peak > peak_bytes:
+  if path.peak > peak_bytes or path.cost > _MUCH * found.forward_cost:
     found, path = best(search._replace(thorough=True), programs)
   plan = found.plan(path.options)
   solved.memo.clear()
@@ -84,7 +96,7 @@ def _after(held: Footprint, link: Tradeoff, handed_on: int
            ) -> tuple[int, Footprint]:
   """The peak of a link that is recomputed after ``held``, and what is held."""
   lean = link.choices[0].peak
-  if held.platform.needs_calls:  # Inside one, gradients of weights are put off.
+  if held.platform.needs_fences:  # It puts off the gradients of weights.
     handed_on += max(lean.nbytes - link.recomputed.nbytes, 0) // 2
   return (held.plus(lean).estimate,
           held.plus(link.recomputed).plus(Footprint(held.platform, handed_on)))
@@ -126,7 +138,8 @@ class _Chain:
         outside = self._links.cotangents(i)
       kept = self._handed_on(range(i, i + 1))
       for option in nest.options:
-        yield option._replace(peak=option.peak + outside, kept=option.kept + kept)
+        yield option._replace(peak=option.peak + outside,
+                              kept=option.kept + kept)
       if link.tradeoff is None:
         self.forward_cost += nest.forward_cost
         self.forward_flops += nest.forward_flops
@@ -148,12 +161,13 @@ class _Chain:
       return chunking.of_accumulation(self._search, eqn, setting)
     if jaxprs.bodies(eqn):
       options_of = nests.of_call
-    elif any(setting.varied) and checkpointed_while.can_checkpoint(eqn):
+    elif any(setting.varied) and nests.can_reverse(eqn):
       options_of = nests.of_while
     else:
       return None
     solved = self._search.solved
-    key = self._search, solved.sharing.operation(eqn), setting._replace(given=())
+    key = self._search, solved.sharing.operation(
+        eqn), setting._replace(given=())
     if key not in solved.memo:
       solved.memo[key] = options_of(self._search, eqn, setting)
     return solved.memo[key]
@@ -167,7 +181,8 @@ class _Chain:
       return Outcome(plan_lib.AsWritten(eqn), choice.kept, choice.working)
     kept = (choice.saved_bytes + self._handed_on(run)
             - self._links.device.total(moved))
-    return chain.Option(1, kept, choice.peak.estimate + link.passing, choice.cost,
+    return chain.Option(1, kept, choice.peak.estimate + link.passing,
+                        choice.cost,
                         OnItsOwn(choice.flops, describe, moved),
                         choice.host_bytes)
 
@@ -183,14 +198,16 @@ class _Chain:
     def option(way: InSegment, moved: int, price: float) -> chain.Option:
       host = moved + way.choice.host_bytes
       return chain.Option(
-          len(run), way.choice.saved_bytes + self._handed_on(run) - moved + early,
+          len(run),
+          way.choice.saved_bytes + self._handed_on(run) - moved + early,
           peak + passing, cost + price * host, way, host)
     yield option(way, 0, 0)
     if not self._search.host_bytes:
       return
-    # The work of its own pass hides a transfer, which then costs next to nothing.
+    # The work of its own pass hides a transfer, which then costs little.
     solved = [links.all[i].tradeoff for i in run]
-    hidden = sum(t.default_cost for t in solved) / links.device.platform.host_cost
+    hidden = sum(t.default_cost
+                 for t in solved) / links.device.platform.host_cost
     price = 1e-3 * sum(t.forward_cost for t in solved) / (hidden or 1)
     inputs = tuple(links.own_inputs(run))
     moved = links.device.total(inputs)
@@ -198,7 +215,8 @@ class _Chain:
       return
     if moved:
       yield option(way._replace(offloaded=inputs), moved, price)
-    if (choice := way.choice.offloading) and moved + choice.host_bytes <= hidden:
+    choice = way.choice.offloading
+    if choice and moved + choice.host_bytes <= hidden:
       yield option(way._replace(choice=choice, offloaded=inputs), moved, price)
 
   def _recomputed_together(self, first: int) -> Iterator[chain.Option]:
@@ -213,7 +231,8 @@ class _Chain:
         self._search.thorough) else _SHORT_RUN
     for last in range(first, min(first + longest, len(every))):
       span, link = last - first + 1, every[last]
-      if not link.tradeoff or (lean := link.tradeoff.choices[0]).saved_bytes or (
+      if not link.tradeoff or (
+          lean := link.tradeoff.choices[0]).saved_bytes or (
           link.nest and (inlining.offloads(link.nest)
                          or segments.is_plain_while(link.nest))):
         break
@@ -239,7 +258,8 @@ class _Chain:
     peaks = [b + option.peak for b, option in zip(before, options)]
     busiest = peaks.index(max(peaks)) if peaks else 0
     steps, kept, chunked, live, working = [], [], [], [], []
-    for i, (option, run, (slices, call)) in enumerate(zip(options, runs, joined)):
+    for i, (option, run,
+            (slices, call)) in enumerate(zip(options, runs, joined)):
       outcome = option.detail.outcome(call, links.all[run[0]].nest)
       steps += [*map(plan_lib.AsWritten, slices), outcome.step]
       site = links.all[run[-1]].call.source

@@ -43,7 +43,7 @@ _NEIGHBORS = 8
 _FEW_PRODUCTS = 3  # As in an attention or a gated MLP, which is one piece.
 
 # Stands for a region that ends in the loss, until the plan is applied.
-accumulation_p = core.Primitive("remat_accumulation")
+accumulation_p = core.Primitive("chunks")
 accumulation_p.multiple_results = True
 
 

@@ -165,7 +165,8 @@ def solve(jaxpr: core.Jaxpr, varied: Sequence[bool], exempt: Sequence[bool],
   start = len(graph.ops) if boundary is None else graph.starts[boundary]
   backward = np.arange(len(graph.ops)) >= start
   problem = problem_lib.build(
-      graph, {*cotangents, *(x for op in graph.ops[start:] for x in op.outputs)},
+      graph,
+      {*cotangents, *(x for op in graph.ops[start:] for x in op.outputs)},
       cost, gradients)
   outside = {x for x, e in zip(gradients, partition_list(varied, exempt)[1])
              if e and x is not None}
@@ -246,7 +247,8 @@ def _trace_gradient(jaxpr: core.Jaxpr, varied: Sequence[bool]
   cts = [a.to_ct_aval() for a in partition_list(wanted, jaxpr.out_avals)[1]]
   with config.debug_key_reuse(False):
     traced, _ = pe.trace_to_jaxpr_nocache(
-        step, ft.flatten_args(jaxpr.in_avals, cts), jaxpr.debug_info)
+        step, ft.flatten_args(jaxpr.in_avals, cts),
+        jaxpr.debug_info.with_unknown_names())
   given = set(traced.invars[len(varied):])
   boundary = next(
       (i for i, eqn in enumerate(traced.eqns)

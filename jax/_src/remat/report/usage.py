@@ -56,7 +56,8 @@ def plans(jaxpr: core.Jaxpr) -> tuple[Summary, ...]:
 
 def _plan_of(op: Op) -> Summary | None:
   return next((mark.summary for eqn in (*op.inside, op.eqn) if eqn
-               for mark in marks.find(Planned, eqn.source_info.name_stack)), None)
+               for mark in marks.find(Planned, eqn.source_info.name_stack)),
+              None)
 
 
 def of(jaxpr: core.Jaxpr, device: Device) -> Usage:
@@ -76,7 +77,8 @@ def of(jaxpr: core.Jaxpr, device: Device) -> Usage:
   extra = np.zeros(len(profile.used), np.int64)
   for summary, ops in planned.items():
     extra[ops[0]:ops[-1]] += summary.kept_bytes
-    extra[ops] = np.maximum(extra[ops] - summary.kept_bytes, 0) + summary.peak_bytes
+    extra[ops] = np.maximum(extra[ops] - summary.kept_bytes,
+                            0) + summary.peak_bytes
   op = int((profile.used + extra).argmax())
   live = profile.live(op)
   for summary, ops in planned.items():

@@ -14,7 +14,7 @@
 
 """Chooses which values to save, for the least recomputation within a budget.
 
-This sees only numbers. A solution is a cut in the graph of the computation: each
+This sees only numbers. A solution is a cut in the computation's graph: each
 value that the backward pass needs is either saved, at the price of its bytes,
 or recomputed, which makes its operation's inputs needed in turn.
 

@@ -1,0 +1,168 @@
+"""Whole training steps at real sizes, from shapes alone.
+
+A model is written as its users would write it, with no thought of memory.
+``Tuning`` adds what an expert does by hand, for comparison.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
+import optax
+
+from workloads import causal_softmax, rms_normalize, rope
+
+GIB = 2**30
+OPTIMIZER = optax.adamw(1e-4)
+
+
+class Tuning(NamedTuple):
+  layer: Callable[[Callable], Callable] = lambda f: f
+  loss_chunks: int = 1
+  attention_chunks: int = 1
+  query_chunks: int = 1
+
+
+_policies = jax.checkpoint_policies
+_offload = _policies.save_and_offload_only_these_names(
+    names_which_can_be_saved=[], names_which_can_be_offloaded=["carry"],
+    offload_src="device", offload_dst="pinned_host")
+BY_HAND = {
+    "none": Tuning(),
+    "products saved": Tuning(jax.checkpoint(
+        policy=_policies.dots_with_no_batch_dims_saveable)),
+    "each layer": Tuning(jax.checkpoint),
+    "+ chunked loss": Tuning(jax.checkpoint, 8),
+    "+ chunked attention": Tuning(jax.checkpoint, 8, 8),
+    "+ offloaded carries": Tuning(jax.checkpoint(policy=_offload), 8, 8),
+    # For sequences so long that the scores of one head do not fit.
+    "chunked queries": Tuning(jax.checkpoint, 64, query_chunks=1024),
+}
+
+
+def _in_chunks(f: Callable, count: int, axis: int, *xs: jax.Array) -> jax.Array:
+  """``f(*xs)``, one recomputed slice of ``axis`` at a time."""
+  if count == 1:
+    return f(*xs)
+  def split(x: jax.Array) -> jax.Array:
+    shape = (*x.shape[:axis], count, -1, *x.shape[axis + 1:])
+    return jnp.moveaxis(x.reshape(shape), axis, 0)
+  ys = lax.map(jax.checkpoint(lambda xs: f(*xs)), tuple(map(split, xs)))
+  return lax.collapse(jnp.moveaxis(ys, 0, axis), axis, axis + 2)
+
+
+@dataclasses.dataclass(frozen=True)
+class Llama:
+  """A language model with float32 weights, computed in bfloat16."""
+  layers: int = 16
+  width: int = 2048
+  hidden: int = 8192
+  heads: int = 32
+  kv_heads: int = 8
+  vocabulary: int = 128_256
+  batch: int = 4
+  seq: int = 2048
+  scan: bool = True
+
+  def shapes(self) -> tuple[Any, jax.ShapeDtypeStruct]:
+    d, kv = self.width, self.width // self.heads * self.kv_heads
+    layer = dict(q=(d, d), k=(d, kv), v=(d, kv), out=(d, d),
+                 gate=(d, self.hidden),
+                 up=(d, self.hidden), down=(self.hidden, d))
+    def of(*leading: int) -> dict[str, jax.ShapeDtypeStruct]:
+      return {k: jax.ShapeDtypeStruct((*leading, *s), "float32")
+              for k, s in layer.items()}
+    params = dict(table=jax.ShapeDtypeStruct((self.vocabulary, d), "float32"),
+                  layers=of(self.layers) if self.scan else [of()] * self.layers)
+    return params, jax.ShapeDtypeStruct((self.batch, self.seq), "int32")
+
+  def loss(self, params: Any, tokens: jax.Array,
+           tuning: Tuning = BY_HAND["none"],
+           constrain: Callable = lambda x: x) -> jax.Array:
+    head_dim = self.width // self.heads
+
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array,
+               softmax: Callable = causal_softmax) -> jax.Array:
+      logits = jnp.einsum("bqngd,bknd->bngqk", q, k) / math.sqrt(head_dim)
+      return jnp.einsum("bngqk,bknd->bqngd", softmax(logits), v)
+
+    def attend_by_queries(q: jax.Array, k: jax.Array, v: jax.Array
+                          ) -> jax.Array:
+      positions = jnp.arange(self.seq)
+      def some(q: jax.Array, rows: jax.Array) -> jax.Array:
+        return attend(q, k, v, lambda logits: jax.nn.softmax(
+            jnp.where(rows.T >= positions, logits, -jnp.inf)))
+      return _in_chunks(some, tuning.query_chunks, 1, q, positions[None])
+
+    @tuning.layer
+    def layer(x: jax.Array, p: Any) -> jax.Array:
+      p = jax.tree.map(lambda w: w.astype(x.dtype), p)
+      x = checkpoint_name(constrain(x), "carry")
+      h = rms_normalize(x)
+      q, k, v = ((h @ p[n]).reshape(*tokens.shape, -1, head_dim) for n in "qkv")
+      q = rope(q).reshape(*tokens.shape, self.kv_heads, -1, head_dim)
+      attn = _in_chunks(attend if tuning.query_chunks == 1
+                        else attend_by_queries,
+                        tuning.attention_chunks, 2, q, rope(k), v)
+      x = x + attn.reshape(x.shape) @ p["out"]
+      h = rms_normalize(x)
+      return x + (jax.nn.silu(h @ p["gate"]) * (h @ p["up"])) @ p["down"]
+
+    table = params["table"].astype(jnp.bfloat16)
+    x = table[tokens]
+    if self.scan:
+      x, _ = lax.scan(lambda x, p: (layer(x, p), None), x, params["layers"])
+    else:
+      for p in params["layers"]:
+        x = layer(x, p)
+
+    def token_losses(h: jax.Array, labels: jax.Array) -> jax.Array:
+      return optax.softmax_cross_entropy_with_integer_labels(
+          (h @ table.T).astype("float32"), labels)
+    return _in_chunks(token_losses, tuning.loss_chunks, 1,
+                      rms_normalize(constrain(x)),
+                      jnp.roll(tokens, -1, 1)).mean()
+
+
+def training_step(loss: Callable) -> Callable:
+  """An AdamW step on ``loss(params, batch)``. Donate its first argument."""
+  def step(state: Any, batch: Any) -> tuple[Any, jax.Array]:
+    params, moments = state
+    value, grads = jax.value_and_grad(loss)(params, batch)
+    updates, moments = OPTIMIZER.update(grads, moments, params)
+    return (optax.apply_updates(params, updates), moments), value
+  return step
+
+
+def sharded(model: Any, devices: Sequence[jax.Device]
+            ) -> tuple[Any, Any, Callable]:
+  """State and batch for FSDP under automatic sharding, and a constraint."""
+  mesh = Mesh(devices, ("data",))
+  def on(axis: int, a: Any) -> jax.ShapeDtypeStruct:
+    spec = P(*[None] * (axis % a.ndim), "data") if a.ndim > 1 else P()
+    return jax.ShapeDtypeStruct(a.shape, a.dtype,
+                                sharding=NamedSharding(mesh, spec))
+  params, batch = model.shapes()
+  state = params, jax.eval_shape(OPTIMIZER.init, params)
+  return (jax.tree.map(lambda a: on(-2, a), state),
+          jax.tree.map(lambda a: on(0, a), batch),
+          lambda x: lax.with_sharding_constraint(x, NamedSharding(mesh,
+                                                                  P("data"))))
+
+
+# Each model, and how many devices it trains on.
+MODELS = {
+    "1b": (Llama(), 1),
+    "1b, unrolled": (Llama(scan=False), 1),
+    "1b, long": (Llama(batch=1, seq=16_384), 1),
+    "1b, 128k": (Llama(batch=1, seq=131_072), 1),
+    "8b": (Llama(32, 4096, 14_336, batch=16, seq=4096), 8),
+}
