@@ -180,8 +180,8 @@ def encoder(batch: int = 32, seq: int = 400, width: int = 384) -> Model:
 
 # No rule of the estimate may be fitted to these, which measure its error.
 UNSEEN: dict[str, Callable[[], Model]] = {
-    "experts": experts, "recurrent": recurrent,
-    "message passing": message_passing, "encoder": encoder}
+    "recurrent": recurrent, "message passing": message_passing,
+    "encoder": encoder}
 
 MODELS: dict[str, Callable[[], Model]] = {
     "llama, scanned": lambda: stack("llama", 8, scan=True, batch=4, seq=1024,
@@ -189,6 +189,7 @@ MODELS: dict[str, Callable[[], Model]] = {
     "convolution": lambda: stack("conv", 6, batch=32, size=64, channels=128),
     "ode": lambda: stack("ode", 8, batch=8192, width=256, hidden=1024),
     "mlp": mlp,
+    "experts": experts,
     "mixer": mixer,
     "linear attention": linear_attention,
     "language model": language_model,

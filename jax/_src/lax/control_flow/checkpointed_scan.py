@@ -53,7 +53,7 @@ MAX_ACTIONS = 2**31 - 1
 # In reverse its body does not run once for each step, so it stays closed.
 _CLOSED = calls.Call(in_place=True, trips=calls.CALLS["scan"].trips)
 calls.CALLS["scan"] = calls.CALLS["scan"]._replace(
-    variant=lambda params: checkpointed_mark.find(params["jaxpr"]) and _CLOSED)
+    variant=lambda p: _CLOSED if checkpointed_mark.find(p["jaxpr"]) else None)
 
 
 def checkpoints_of(eqn: core.JaxprEqn) -> int | None:

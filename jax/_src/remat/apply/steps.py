@@ -99,7 +99,7 @@ class _Builder:
             [x.aval for x in eqn.invars], step.region.jaxpr)
         return eqn.replace(primitive=core.eval_jaxpr_p,
                            params=dict(call_jaxpr=loop))
-    if not bodies:
+    if step.checkpoints and not bodies:
       return checkpointed_while.with_checkpoints(eqn, step.checkpoints)
     eqn = jaxprs.with_bodies(eqn, bodies)
     if step.checkpoints:

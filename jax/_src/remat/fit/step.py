@@ -141,7 +141,8 @@ class FittedStep:
           "fit_memory takes a step from `jax.jit`, `nnx.jit` or "
           f"`eqx.filter_jit`, but got {step!r}.{hint}")
     functools.update_wrapper(self, step, updated=())
-    self._step, self._fitter = step, _Fitter(limits)
+    self._step: Any = step
+    self._fitter = _Fitter(limits)
 
   def _fitting(self) -> Any:
     if not core.trace_state_clean():

@@ -198,11 +198,12 @@ def _apply(eqn: core.JaxprEqn, axis: Axis | None, length: Length,
   if axis and prim is custom_derivatives.custom_jvp_call_p:
     return _custom_jvp(eqn, axis, length)(*args)
   if axis and axis.inner:
+    dims = axis.operands[calls.of(eqn).leading:]
     def sliced(body: core.Jaxpr, along: Mapping[int, Axis]) -> core.Jaxpr:
-      avals = [sliced_aval(a, None if d is None else d + a.ndim - len(shape(x)),
-                           length) for a, x, d in zip(
-          body.in_avals, jaxprs.operands(eqn),
-          axis.operands[calls.of(eqn).leading:])]
+      avals = [  # A loop's body gets one row of some operands.
+          sliced_aval(v.aval, d if d is None else
+                      d + len(shape(v)) - len(shape(x)), length)
+          for v, x, d in zip(body.invars, jaxprs.operands(eqn), dims)]
       return trace(partial(evaluate, body, along, length), avals, body)
     params = jaxprs.with_bodies(
         eqn, list(map(sliced, jaxprs.bodies(eqn), axis.inner))).params

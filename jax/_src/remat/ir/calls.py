@@ -85,7 +85,7 @@ _NOT_A_CALL = Call()
 
 def of(eqn: core.JaxprEqn) -> Call:
   call = CALLS.get(eqn.primitive.name, _NOT_A_CALL)
-  return call.variant and call.variant(eqn.params) or call
+  return (call.variant(eqn.params) if call.variant else None) or call
 
 
 def trips(eqn: core.JaxprEqn) -> int:

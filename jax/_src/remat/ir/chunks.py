@@ -25,7 +25,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 import dataclasses
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from jax._src import ad_util
 from jax._src import api
@@ -68,6 +68,10 @@ class Region:
     return call_axes.trace(
         partial(call_axes.evaluate, self.jaxpr, self.along, length), avals,
         self.jaxpr)
+
+
+def _types(avals: Sequence[core.AbstractValue]) -> Sequence[core.ShapedArray]:
+  return cast(Sequence[core.ShapedArray], avals)
 
 
 def _convert(x: Any, dtype: Any) -> Any:
@@ -134,7 +138,7 @@ def _over_chunks(region: Region, count: int, bodies: Sequence[core.Jaxpr],
 
   zeros = [ad_util.zeros_like_aval(a.update(dtype=widened(a.dtype),
                                             weak_type=False))
-           for a in partition_list(is_sum, bodies[0].out_avals)[1]]
+           for a in partition_list(is_sum, _types(bodies[0].out_avals))[1]]
   sums, stacks = loops.scan(partial(step, bodies[0], True), zeros,
                             [stack for stack, _ in parts],
                             length=region.units // size)
@@ -152,18 +156,19 @@ def _over_chunks(region: Region, count: int, bodies: Sequence[core.Jaxpr],
 def _as_declared(region: Region, outs: Sequence[Any]) -> list[Any]:
   return [x if core.typeof(x) == a else
           lax._convert_element_type(x, a.dtype, a.weak_type)
-          for x, a in zip(outs, region.jaxpr.out_avals)]
+          for x, a in zip(outs, _types(region.jaxpr.out_avals))]
 
 
 def recomputing(region: Region, count: int, *args: Any) -> list[Any]:
   """The region's results. Each chunk is recomputed in the backward pass."""
   # A scan adds up the gradient of a whole operand in that operand's type.
   args = tuple(x if d is not None else _convert(x, widened(a.dtype))
-               for x, d, a in zip(args, region.operands, region.jaxpr.in_avals))
+               for x, d, a in zip(args, region.operands,
+                                  _types(region.jaxpr.in_avals)))
   def call(body: core.Jaxpr, in_loop: bool, *xs: Any) -> list[Any]:
     def narrowed(*xs: Any) -> list[Any]:
       return core.jaxpr_as_fun(body)(
-          *(_convert(x, a.dtype) for x, a in zip(xs, body.in_avals)))
+          *(_convert(x, a.dtype) for x, a in zip(xs, _types(body.in_avals))))
     jaxpr = call_axes.trace(narrowed, [core.typeof(x) for x in xs], body)
     return remat_p.bind(*xs, jaxpr=jaxpr, prevent_cse=not in_loop,
                         differentiated=False, policy=None)

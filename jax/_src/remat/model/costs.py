@@ -81,7 +81,7 @@ def _size(aval: Any) -> int:
 def _kernel_flops(params: dict[str, Any]) -> int:
   if declared := params.get("cost_estimate"):
     return declared.flops
-  programs = math.prod(n for n in params["grid_mapping"].grid
+  programs = math.prod(int(n) for n in params["grid_mapping"].grid
                        if isinstance(n, numbers.Integral))
   return int(programs * sum(total(e, flops) for e in params["jaxpr"].eqns))
 

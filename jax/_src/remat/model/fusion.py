@@ -158,7 +158,8 @@ def scratch(graph: Graph, op: Op, platform: Platform) -> int:
     return sum(nbytes(op.inputs)) * over_batch
   if name == "dot_general":
     (contracted, _), _ = op.eqn.params["dimension_numbers"]
-    return max(nbytes(op.inputs), default=0) * (len(contracted) > 1)
+    rank = op.eqn.invars[0].aval.ndim  # type: ignore
+    return sum(nbytes(op.inputs)) * (rank > 2 and [*contracted] != [rank - 1])
   return 0
 
 

@@ -153,9 +153,11 @@ def profile(graph: Graph, device: Device, ops: Sequence[int],
   inner = {}
   for i in ops:
     op = graph.ops[i]
+    if i in closed:
+      continue
     if nbytes := fusion.scratch(graph, op, platform):
       change[i:i + 2] += nbytes, -nbytes
-    if op.eqn and op.eqn.primitive.name in calls.CALLS and i not in closed and (
+    if op.eqn and op.eqn.primitive.name in calls.CALLS and (
         not fusion.is_fusible(op)) and (called := jaxprs.called(op.eqn)):
       inner[i] = max((whole(jaxpr, device) for jaxpr in called),
                      key=lambda p: p.used.max())

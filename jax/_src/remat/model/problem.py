@@ -65,7 +65,7 @@ def _runs_only_once(op: Op) -> bool:
   if not op.eqn or not has_effects(op):
     return False
   return op.eqn.primitive not in pe.partial_eval_jaxpr_custom_rules or any(
-      _may_change(x.aval) and not x.aval.kind.grad for x in op.eqn.invars)
+      _may_change(x.aval) and not x.aval.kind.grad for x in op.eqn.invars)  # type: ignore
 
 
 def _needed(graph: Graph, tangents: set[int], once: set[int],

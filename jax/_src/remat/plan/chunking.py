@@ -49,7 +49,7 @@ _HALVINGS = 4
 _MAX_SEEDS = 8  # The values in one run for which a region is looked for.
 _MAX_RUN = 8
 _MAX_PATHS = 16
-_WORTH_IT = 1 / 4  # The share of the budget that a link must need by itself.
+_WORTH_IT = 0.4  # The share of the budget that a link must need by itself.
 
 
 class _Rewritten(NamedTuple):
@@ -138,7 +138,7 @@ def in_segments(search: Search, links: Links
       if layout in seen:
         continue
       seen.add(layout)
-      found = links.tradeoff(
+      found = links.solve(
           call._replace(body=new.body, shape=(call.shape, limit, layout)),
           new.device)
       eqns = [*slices, call._replace(body=new.body).eqn(core.eval_jaxpr_p,
@@ -215,8 +215,8 @@ def of_accumulation(search: Search, eqn: core.JaxprEqn, outer: Setting) -> Nest:
     chunks = region.count(count)
     overhead = regions.overhead(found, chunks, device) * in_users_unit
     def describe(path: chain.Path, eqn: core.JaxprEqn) -> Outcome:
-      plans = [chains[0].plan(path.options), *(
-          c.plan(chain.paths(c.options, path.peak, 1)[-1].options)
+      plans = [chains[0].follow(path.options), *(
+          c.follow(chain.paths(c.options, path.peak, 1)[-1].options)
           for c in chains[1:])]
       summary = plans[0].summary
       return Outcome(

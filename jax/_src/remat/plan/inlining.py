@@ -30,7 +30,7 @@ from jax._src.remat.ir import jaxprs
 
 def offloads(eqn: core.JaxprEqn) -> bool:
   """Whether ``eqn`` is a checkpoint that its author made to offload."""
-  policy = eqn.params["policy"] if eqn.primitive.name == "remat2" else None
+  policy: Any = eqn.params["policy"] if eqn.primitive.name == "remat2" else None
   return policies.may_offload(policy or None) and any(
       isinstance(policies.ask(policy, pe.as_policies_see(e)), pe.Offloadable)
       for e in jaxprs.all_eqns(eqn.params["jaxpr"]))

@@ -110,8 +110,8 @@ class Links:
     self._skipping = _skipping(calls, self._results, self.device)
     self.all = list(map(self._link, itertools.count(), slices, calls, nests))
 
-  def tradeoff(self, call: Call, device: Device, as_written: bool = False
-               ) -> tradeoff.Tradeoff:
+  def solve(self, call: Call, device: Device, as_written: bool = False
+            ) -> tradeoff.Tradeoff:
     varied, in_loop = mask(call.invars, self.varied), self.setting.in_loop
     exempt = self._exempt.get(call.shape) or mask(call.invars, self.given)
     key = call.shape, varied, exempt, device, in_loop, as_written
@@ -133,7 +133,7 @@ class Links:
       outputs = [any_varied and tradeoff.has_tangent(v.aval)
                  for v in call.outvars]
     else:
-      found = self.tradeoff(call, self.device, written)
+      found = self.solve(call, self.device, written)
       outputs = found.varied
     self.varied.update(itertools.compress(call.outvars, outputs))
     eqns = [*slices, call.eqn(core.eval_jaxpr_p, call_jaxpr=call.body)]

@@ -66,7 +66,7 @@ def _plans(chains: Sequence[Chain], path: chain.Path) -> tuple[plan.Plan, ...]:
     while remaining:
       own.append(next(options))
       remaining -= own[-1].span
-    plans.append(inner.plan(own))
+    plans.append(inner.follow(own))
   return tuple(plans)
 
 
@@ -117,7 +117,7 @@ def of_call(search: Search, eqn: core.JaxprEqn, outer: Setting) -> Nest:
                    else busiest.live, chunked)
 
   def option(kept: float, peak: float, cost: float, flops: float, host: float,
-             *which: int | None) -> chain.Option:
+             *which: Any) -> chain.Option:
     return chain.Option(1, kept, peak, cost, OnItsOwn(
         int(flops), functools.partial(describe, *which)), host)
 

@@ -49,6 +49,7 @@ from jax._src.remat.plan import segments
 Eqn = core.JaxprEqn
 
 MAX_CHUNKS = 4096
+_MAX_SUMS = 32  # The last scalars among which the loss is looked for.
 
 
 class Found(NamedTuple):
@@ -183,7 +184,8 @@ class Finder:
             core_eqns is not None and i not in core_eqns):
           continue
         if axis := next((a for a in self._axes(i)
-                         if a[is_result][j] == dim), None):
+                         if (a.results if is_result else a.operands)[j] == dim),
+                        None):
           along[i] = axis
           for x, d in zip([*eqn.invars, *eqn.outvars],
                           axis.operands + axis.results):
@@ -280,10 +282,9 @@ class Finder:
             and any(shape(x) for x in _variables(eqn.invars) if x in active)]
     products = [i for i, e in enumerate(self._eqns) if segments.products_in(e)]
     # A penalty on the weights may be summed after the loss itself.
-    last = max(ends, key=lambda i: len(self._ancestors({i})), default=None) if (
-        len(ends) > 1) else next(iter(ends), None)
-    if last is None:
+    if not ends:
       return []
+    last = max(ends[-_MAX_SUMS:], key=lambda i: len(self._ancestors({i})))
     ancestors = self._ancestors({last})
     head = max((i for i in products if i in ancestors), default=0)
     def best(start: int) -> Found | None:

@@ -87,7 +87,7 @@ def best_plan(jaxpr: core.Jaxpr, setting: Setting, solved: Solved,
     found, path = best(search, programs)
   if path.peak > peak_bytes or path.cost > _MUCH * found.forward_cost:
     found, path = best(search._replace(thorough=True), programs)
-  plan = found.plan(path.options)
+  plan = found.follow(path.options)
   solved.memo.clear()
   return plan
 
@@ -246,7 +246,7 @@ class _Chain:
       cost += link.tradeoff.forward_cost
       flops += link.tradeoff.forward_flops
 
-  def plan(self, options: Sequence[chain.Option]) -> plan_lib.Plan:
+  def follow(self, options: Sequence[chain.Option]) -> plan_lib.Plan:
     links = self._links
     ends = itertools.accumulate(option.span for option in options)
     runs = [range(end - o.span, end) for o, end in zip(options, ends)]

@@ -69,7 +69,7 @@ class Chain(Protocol):
   forward_cost: float
   forward_flops: int
 
-  def plan(self, options: Sequence[chain.Option]) -> plan.Plan: ...
+  def follow(self, options: Sequence[chain.Option]) -> plan.Plan: ...
 
 
 class Search(NamedTuple):
