@@ -69,6 +69,10 @@ DERIVATIVES = dict(
 
 # The page that states each limit, by a pattern for "<case> <error>".
 LIMITS = {
+    "'checkpointed_.*'counter'.*non-differentiated array reference":
+        "docs/scan-checkpoints.md",
+    "'scratch'.*'remat3': False.*Mutating a reference with unknown":
+        "docs/remat3.md",
     "'(counter|scratch)'.*are the results of effects": "docs/memory-budget.md",
     "'remat3': True.*forward-mode autodiff .jvp. to a custom_vjp":
         "docs/remat3.md",

@@ -134,6 +134,19 @@ class ScanCheckpointsEffectsTest(jtu.JaxTestCase):
       return jax.jit(jax.grad(f))(X), count[...]
     self.assertAllClose(run(checkpoints=2), run(), rtol=1e-4)
 
+  def test_custom_rule_beside_a_ref_in_a_call(self):
+    doubled = jax.custom_jvp(lambda x: x)
+    doubled.defjvps(lambda t, *_: 2 * t)
+    def f(x, **options):
+      total = jax.new_ref(x)
+      @jax.jit
+      def step(x, _):
+        total[...] += x
+        return jnp.sin(doubled(x)), None
+      return (lax.scan(step, x, length=3, **options)[0] + total[...]).sum()
+    self.assertAllClose(jax.grad(f)(X, checkpoints=2), jax.grad(f)(X),
+                        rtol=1e-4)
+
   def test_checkify_of_a_gradient(self):
     def checks(x, i):
       checkify.check(i < 3, "step {}", i)

@@ -31,7 +31,7 @@ from jax._src.lax.control_flow.checkpointed_step import (
     Sizes, Values, reject, select)
 from jax._src.remat.ir import jaxprs
 from jax._src.state import discharge
-from jax._src.state.types import ReadEffect
+from jax._src.state.types import AbstractRef, ReadEffect
 from jax._src.util import merge_lists, split_list, weakref_lru_cache
 
 
@@ -61,11 +61,13 @@ def _on_values(body: core.Jaxpr, sizes: Sizes) -> core.Jaxpr:
   types: list[Any] = body.in_avals
 
   # A new ref always has a tangent, so its last value would seem to have one.
-  pure = [u and a.kind.grad for a, u in zip(types, used)]
-  # Lowering drops remat3's checkpoints, but they cannot be discharged as such.
-  lower = any("_prim" in e.params and e.effects for e in jaxprs.all_eqns(body))
-  discharged = discharge.discharge_state(body, should_discharge=pure,
-                                         lower=lower)
+  # Discharging avoids that, but inside a call it would drop custom rules.
+  flat = not any(jaxprs.called(e) and (
+      e.effects or any(isinstance(x.aval, AbstractRef) for x in e.invars))
+                 for e in body.eqns)
+  pure = [flat and u and a.kind.grad for a, u in zip(types, used)]
+  discharged = discharge.discharge_state(
+      body, should_discharge=pure, lower=False) if any(pure) else body
 
   def step(*values: Any) -> Values:
     consts, carried, rest = split_list(values, [moved.count(False), sum(moved)])

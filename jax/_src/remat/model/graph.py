@@ -21,6 +21,7 @@ the number of times that it runs, and its carry makes a cycle.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+import contextlib
 import dataclasses
 import math
 from typing import NamedTuple
@@ -220,6 +221,9 @@ class Graph:
       return op.outputs
     # An unopened call, such as a while loop, may not affect all its results.
     marked = [x in found for x in op.operands]
-    _, _, affected, _, _ = rule(pe.everything_saveable, marked,
-                                [True] * len(marked), eqn)
+    with contextlib.ExitStack() as stack:
+      for call in op.inside:
+        stack.enter_context(calls.inside(call))
+      _, _, affected, _, _ = rule(pe.everything_saveable, marked,
+                                  [True] * len(marked), eqn)
     return [x for x, a in zip(op.outputs, affected) if a]

@@ -45,11 +45,10 @@ from jax._src.remat.plan.ways import (
 from jax._src.remat.solve import chain
 from jax._src.source_info_util import NameStack
 
-_HALVINGS = 4
 _MAX_SEEDS = 8  # The values in one run for which a region is looked for.
 _MAX_RUN = 8
 _MAX_PATHS = 16
-_WORTH_IT = 0.4  # The share of the budget that a link must need by itself.
+_WORTH_IT = 1 / 4  # The share of the budget that a link must need by itself.
 
 
 class _Rewritten(NamedTuple):
@@ -120,7 +119,7 @@ def in_segments(search: Search, links: Links
   device, memo = links.device, search.solved.memo
   # Powers of four, so that searches for nearby budgets solve the same pieces.
   top = 4 ** max(math.floor(math.log(max(search.peak_bytes, 1), 4)) - 1, 0)
-  limits = [top >> i for i in range(0, _HALVINGS + 1, 2 - search.thorough)]
+  limits = [top >> i for i in (range(5) if search.thorough else (2, 4))]
   runs = _runs(search, links, limits[-1])
   for run, (slices, call) in zip(runs, links.flat(runs)):
     # Slices smaller than what enters and leaves the run would gain little.
@@ -128,8 +127,8 @@ def in_segments(search: Search, links: Links
                       for x in (*call.invars, *call.outvars)
                       if isinstance(x, core.Var) and x not in links.given)])
     seen = set()
-    for limit in dict.fromkeys(
-        max(limit, floor) for limit in [max(top, 4 * floor), *limits]):
+    coarse = [max(top, 4 * floor)] * search.thorough
+    for limit in dict.fromkeys(max(n, floor) for n in [*coarse, *limits]):
       if (key := ("chunked", call.body, limit, device)) not in memo:
         memo[key] = _rewrite(call.body, limit, device)
       if not (new := memo[key]):
