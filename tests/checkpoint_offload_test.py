@@ -150,7 +150,7 @@ class CheckpointOffloadTest(jtu.JaxTestCase):
                             [(4, 3)], policy)
     self.assertIn((1, 3), shapes_in(DEVICE, g))
 
-  @parameterized.parameters(-1, "1MB", float("nan"), True)
+  @parameterized.parameters(-1, "1M", float("nan"), True)
   def test_bad_min_bytes(self, min_bytes):
     with self.assertRaisesRegex((TypeError, ValueError), "min_bytes"):
       policies.offload(SAVE, min_bytes=min_bytes)

@@ -129,7 +129,7 @@ class FitMemoryTest(jtu.JaxTestCase):
 
   def test_step_that_only_the_compiler_knows_to_fit_is_left_alone(self):
     step = jax.jit(jax.grad(
-        lambda x: jnp.exp(-((x[:, None] - x) ** 2).sum(-1)).sum()))
+        lambda x: jnp.exp(-((x[:, None] - x[None]) ** 2).sum(-1)).sum()))
     x = X[:, :3]
     self.assertEqual(fit_memory(step, needs(step, x)).lower(x).as_text(),
                      step.lower(x).as_text())

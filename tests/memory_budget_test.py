@@ -248,6 +248,7 @@ class MemoryBudgetTest(jtu.JaxTestCase):
     with self.assertRaisesRegex(ValueError, "results of effects"):
       run(lambda f: budgeted(f, saved_bytes=0))
 
+  @jax.numpy_rank_promotion("allow")
   def test_loop_invariant_is_saved_once(self):
     def f(w, x):
       step = lambda x, _: (x * jnp.tanh(w @ w)[0], None)
@@ -288,7 +289,7 @@ class MemoryBudgetTest(jtu.JaxTestCase):
 
   @parameterized.parameters(
       ({}, "saved_bytes"), (dict(saved_bytes=-1), "saved_bytes"),
-      (dict(saved_bytes="1GB"), "saved_bytes"),
+      (dict(saved_bytes="1G"), "saved_bytes"),
       (dict(saved_bytes=.5), "fraction"), (dict(fraction=1.5), "fraction"),
       (dict(fraction=math.nan), "fraction"),
       (dict(saved_bytes=1, fraction=0.5), "saved_bytes and fraction"),

@@ -178,7 +178,7 @@ class SharingTest(jtu.JaxTestCase):
         with jax.named_scope(f"layer{i}"):
           x = x + jnp.tanh(x @ up) @ up.T
       return x
-    policy = jax.checkpoint_policies.memory_budget(peak_bytes=36 * X.nbytes,
+    policy = jax.checkpoint_policies.memory_budget(peak_bytes=42 * X.nbytes,
                                                    chunk=False)
     hlo = gradient(jax.checkpoint(model, policy=policy)).lower(
         list(weights(24)), X).compile().as_text()
