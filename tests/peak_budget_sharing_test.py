@@ -178,8 +178,9 @@ class SharingTest(jtu.JaxTestCase):
         with jax.named_scope(f"layer{i}"):
           x = x + jnp.tanh(x @ up) @ up.T
       return x
-    policy = jax.checkpoint_policies.memory_budget(peak_bytes=42 * X.nbytes,
-                                                   chunk=False)
+    # For a CPU, each segment is a call, and only the call has the layer's name.
+    policy = jax.checkpoint_policies.memory_budget(
+        peak_bytes=42 * X.nbytes, chunk=False, platform="gpu")
     hlo = gradient(jax.checkpoint(model, policy=policy)).lower(
         list(weights(24)), X).compile().as_text()
     recomputed = [x for x in hlo.splitlines() if "rematted_computation" in x]
