@@ -124,6 +124,21 @@ def _cut_alike(primitives: list[core.Primitive], positions: list[int]
   return cuts
 
 
+def _passing_over(gaps: Sequence[int], born: np.ndarray, dead: np.ndarray,
+                  sizes: np.ndarray) -> np.ndarray:
+  """For each gap, the bytes that are live at all of its neighbors too.
+
+  A tied embedding is, and would make wide and narrow places look alike.
+  """
+  first, stop = np.searchsorted(gaps, born), np.searchsorted(gaps, dead)
+  sizes = sizes * (stop - first > 2 * _NEIGHBORS)
+  change = np.zeros(len(gaps) + 1, np.int64)
+  np.add.at(change, np.minimum(first + _NEIGHBORS * (first > 0), stop), sizes)
+  np.subtract.at(
+      change, np.maximum(stop - _NEIGHBORS * (stop < len(gaps)), first), sizes)
+  return change.cumsum()
+
+
 @dataclasses.dataclass
 class Piece:
   """Consecutive equations, and the variables that connect them to the rest."""
@@ -166,7 +181,8 @@ class Cuts:
       change[1, uses[-1] + 1] -= 1
     self.live, refs = change.cumsum(1)[:, :n + 1]
     # A checkpoint cannot return a ref, nor know that another one writes to it.
-    positions = sorted({0, n, *self._narrow(np.where(refs, np.inf, self.live))})
+    width = np.where(refs, np.inf, self.live)
+    positions = sorted({0, n, *self._narrow(width, born, dead, sizes)})
     primitives = [eqn.primitive for eqn in jaxpr.eqns]
     for _ in "forward", "backward":
       positions = [n - p for p in _cut_alike(primitives, positions)][::-1]
@@ -178,7 +194,7 @@ class Cuts:
     return {x: i for i, eqn in reversed([*enumerate(self.jaxpr.eqns)])
             for x in eqn.invars if isinstance(x, core.Var)}
 
-  def _narrow(self, width: np.ndarray) -> list[int]:
+  def _narrow(self, width: np.ndarray, *values: np.ndarray) -> list[int]:
     eqns = self.jaxpr.eqns
     heavy = [i for i, eqn in enumerate(eqns) if products_in(eqn)]
     nests = [i for i, eqn in enumerate(eqns) if is_nest(eqn)]
@@ -188,13 +204,14 @@ class Cuts:
     # The last of the narrowest places between each two heavy equations.
     gaps = [stop - int(np.argmin(width[start + 1:stop + 1][::-1]))
             for start, stop in itertools.pairwise(heavy)]
-    widths = width[gaps]
+    widths, floors = width[gaps], _passing_over(gaps, *values)
     def is_narrow(i: int) -> bool:
       sides = widths[max(i - _NEIGHBORS, 0):i], widths[i + 1:i + 1 + _NEIGHBORS]
       least = [side.min(initial=np.inf) for side in sides]
       # Where widths shrink along the model, only one side is comparable.
       whole = all(len(side) == _NEIGHBORS for side in sides)
-      return widths[i] <= _TOLERANCE * (max(least) if whole else min(least))
+      return widths[i] - floors[i] <= _TOLERANCE * (
+          (max(least) if whole else min(least)) - floors[i])
     return [*(p for i, p in enumerate(gaps) if is_narrow(i)),
             *nests, *(i + 1 for i in nests)]
 
