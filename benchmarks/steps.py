@@ -75,8 +75,8 @@ class Llama:
   def shapes(self) -> tuple[Any, jax.ShapeDtypeStruct]:
     d, kv = self.width, self.width // self.heads * self.kv_heads
     layer = dict(q=(d, d), k=(d, kv), v=(d, kv), out=(d, d),
-                 gate=(d, self.hidden),
-                 up=(d, self.hidden), down=(self.hidden, d))
+                 gate=(d, self.hidden), up=(d, self.hidden),
+                 down=(self.hidden, d))
     def of(*leading: int) -> dict[str, jax.ShapeDtypeStruct]:
       return {k: jax.ShapeDtypeStruct((*leading, *s), "float32")
               for k, s in layer.items()}
@@ -152,10 +152,10 @@ def sharded(model: Any, devices: Sequence[jax.Device]
                                 sharding=NamedSharding(mesh, spec))
   params, batch = model.shapes()
   state = params, jax.eval_shape(OPTIMIZER.init, params)
+  by_rows = NamedSharding(mesh, P("data"))
   return (jax.tree.map(lambda a: on(-2, a), state),
           jax.tree.map(lambda a: on(0, a), batch),
-          lambda x: lax.with_sharding_constraint(x, NamedSharding(mesh,
-                                                                  P("data"))))
+          lambda x: lax.with_sharding_constraint(x, by_rows))
 
 
 # Each model, and how many devices it trains on.

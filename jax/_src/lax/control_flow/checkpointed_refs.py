@@ -73,14 +73,14 @@ def _on_values(body: core.Jaxpr, sizes: Sizes) -> core.Jaxpr:
     consts, carried, rest = split_list(values, [moved.count(False), sum(moved)])
     inputs = [*merge_lists(moved, consts, carried), *rest]
     args = [core.new_ref(x, memory_space=a.memory_space, kind=a.kind)
-            if u and not p else x for x, a, u,
-            p in zip(inputs, types, used, pure)]
+            if u and not p else x
+            for x, a, u, p in zip(inputs, types, used, pure)]
     outs, finals = split_list(core.jaxpr_as_fun(discharged)(*args),
                               [len(body.outvars)])
     ends = select(written, merge_lists(pure, reject(pure, args), finals))
     carried, rows = split_list(
-        [x if p else core.freeze(x) for x,
-         p in zip(ends, select(written, pure))],
+        [x if p else core.freeze(x)
+         for x, p in zip(ends, select(written, pure))],
         [sum(moved)])
     return [*carried, *outs, *rows]
 

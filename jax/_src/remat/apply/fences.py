@@ -43,8 +43,8 @@ class Fences:
     avals = [x.aval for x in eqn.invars]
     if eqn.effects or not all(isinstance(a, core.ShapedArray) for a in avals):
       return eqn
-    if (key := (eqn.primitive, *eqn.params.items(),
-                *avals)) not in self._params:
+    key = eqn.primitive, *eqn.params.items(), *avals
+    if key not in self._params:
       jitted = api.jit(lambda *args: eqn.primitive.bind(*args, **eqn.params),
                        inline=api.Inline.XLA_LATE)
       with eqn.ctx.manager:

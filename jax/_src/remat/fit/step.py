@@ -44,6 +44,8 @@ from jax._src.remat.report.formats import MemoryReport, Residual
 traceback_util.register_exclusion(__file__)
 source_info_util.register_exclusion(__file__)
 
+_fitted_step = config.fitted_step._obj
+
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class FitReport(MemoryReport):
@@ -144,31 +146,36 @@ class FittedStep:
     self._step: Any = step
     self._fitter = _Fitter(limits)
 
-  def _fitting(self) -> Any:
+  def _fitting(self, method: Callable, args: Any, kwargs: Any) -> Any:
     if not core.trace_state_clean():
       raise ValueError(
           "A step from fit_memory was called inside `jit` or another "
           "transformation, where it is not compiled by itself and its limit "
           "cannot hold. Apply fit_memory to the outermost `jit`.")
-    return config.fitted_step(self._fitter)
+    with config.fitted_step(self._fitter):
+      return method(*args, **kwargs)
 
   def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-    with self._fitting():
+    if core.trace_state_strong_ref.value is not core.eval_trace:
+      return self._fitting(self._step, args, kwargs)
+    # A `with` would add a third to the time of the smallest dispatch.
+    previous = _fitted_step.swap_local(self._fitter)
+    try:
       return self._step(*args, **kwargs)
+    finally:
+      _fitted_step.set_local(previous)
 
   def __get__(self, instance: Any, owner: Any = None) -> Any:
     return self if instance is None else types.MethodType(self, instance)
 
   def lower(self, /, *args: Any, **kwargs: Any) -> Any:
     """As the step's own ``lower``, for the plan that fits these arguments."""
-    with self._fitting():
-      return self._step.lower(*args, **kwargs)
+    return self._fitting(self._step.lower, args, kwargs)
 
   def trace(self, /, *args: Any, **kwargs: Any) -> stages.Traced:
     """As the step's own ``trace``, for the plan that fits these arguments."""
     if callable(trace := getattr(self._step, "trace", None)):
-      with self._fitting():
-        return trace(*args, **kwargs)  # type: ignore
+      return self._fitting(trace, args, kwargs)
     self.lower(*args, **kwargs)
     return self._fitter.latest[0].traced
 

@@ -139,12 +139,13 @@ class Search:
       self._compile(plain)
       if self._fits(plain) and not plain.recomputed_flops:
         return plain
-    if not self._try_budgets():
+    if not (has_gradient := self._try_budgets()):
       self._compile(plain)
     # These two are tried whatever the limit is, if they could be needed.
     certain = [t for t in self._compiled if t is plain]
-    if not any(map(self._fits, self._compiled)):
-      certain.append(self._compile(self._planned(0)))
+    if has_gradient and not any(map(self._fits, self._compiled)):
+      self._solved = Solved(None)  # No earlier trial may sway this one.
+      certain.append(self._compile(self._planned(0), afresh=True))
     if fitting := list(filter(self._fits, self._compiled)):
       return min(fitting, key=lambda t: (t.recomputed_flops, bool(t.budget),
                                          -t.device_bytes))
@@ -174,6 +175,8 @@ class Search:
       used = max(trial.device_bytes - self._fixed, 1)
       level = min(trial.estimate, budget)
       if not self._fits(trial):
+        if failed and trial.estimate > budget and used == failed[1]:
+          break  # There is no smaller plan.
         failed = level, used
       elif not trial.recomputed_flops or (
           used >= _FULL * self._room and trial.estimate <= budget):
@@ -221,9 +224,9 @@ class Search:
         trial.host_bytes <= self._limits.host_bytes
         or not self._limits.host_bytes)
 
-  def _compile(self, trial: Trial) -> Trial:
-    """``trial`` with the compiler's figures, or an earlier one of its plan."""
-    for earlier in self._compiled:
+  def _compile(self, trial: Trial, afresh: bool = False) -> Trial:
+    """``trial`` with the compiler's figures, or an earlier one much like it."""
+    for earlier in () if afresh else self._compiled:
       if earlier.figures == trial.figures:
         return earlier
     lowered = trial.traced.lower() if trial.budget else self._lowered
@@ -280,23 +283,23 @@ class Search:
   def _error(self, trial: Trial) -> MemoryLimitError:
     needs = (
         f"{trial.traced.fun_name} does not fit in {sizes.text(self.limit)} "
-             f"on each device. It fits in {sizes.text(trial.device_bytes)} "
-             f"(`least_bytes` is {trial.device_bytes}), of which its arguments "
-             f"and results take {sizes.text(self._fixed)}. ")
+        f"on each device. It fits in {sizes.text(trial.device_bytes)} "
+        f"(`least_bytes` is {trial.device_bytes}), of which its arguments "
+        f"and results take {sizes.text(self._fixed)}. ")
     if trial.host_bytes > self._limits.host_bytes > 0:
       needs += (f"It also needs {sizes.text(trial.host_bytes)} on the host, "
                 "which is over `host_bytes`. ")
     if self._fixed > self.limit:
       needs += "Those alone are too much: donate or shard them. "
     used = usage.of(trial.jaxpr, self.device)
-    return MemoryLimitError(needs + peak_budget.advice(
-        used.live, "device_bytes", self._limits.host_bytes, self._limits.chunk),
-                            trial.device_bytes)
+    advice = peak_budget.advice(used.live, "device_bytes",
+                                self._limits.host_bytes, self._limits.chunk)
+    return MemoryLimitError(needs + advice, trial.device_bytes)
 
 
 def _shardings(traced: stages.Traced) -> list[Any]:
   """Of each input: what the step asks for, or else what the argument has."""
   lo = traced.lojax
   return [asked if isinstance(asked, NamedSharding) else given.sharding
-          for asked,
-          given in zip(lo._params["in_shardings"], lo._meta_tys_flat)]
+          for asked, given in zip(lo._params["in_shardings"],
+                                  lo._meta_tys_flat)]

@@ -73,9 +73,8 @@ class Device:
     length = aval.shape[dim]
     explicit = length // aval.sharding.shard_shape(aval.shape)[dim] if any(
         aval.sharding.spec.partitions) else 1
-    return math.lcm(explicit,
-                    *(count for n,
-                      count in self._splits_of(aval) if n == length))
+    return math.lcm(
+        explicit, *(count for n, count in self._splits_of(aval) if n == length))
 
   def nbytes(self, aval: core.AbstractValue) -> int:
     nbytes = bytes_per_device(aval)

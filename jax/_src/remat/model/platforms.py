@@ -86,9 +86,8 @@ assumed = config.make_user_context(None)
 
 def check(name: Any) -> None:
   if name is not None and not (isinstance(name, str) and name in PLATFORMS):
-    raise ValueError(
-        f"`platform` must be one of {', '.join(map(repr, PLATFORMS))}"
-                     f", but got {name!r}.")
+    raise ValueError("`platform` must be one of "
+                     f"{', '.join(map(repr, PLATFORMS))}, but got {name!r}.")
 
 
 def of_backend(name: str) -> Platform:

@@ -60,9 +60,9 @@ class _Rewritten(NamedTuple):
 
 def _in_place_of(jaxpr: core.Jaxpr, found: regions.Found, prim: core.Primitive,
                  /, **params: object) -> core.Jaxpr:
+  site = found.largest.sites[-1].replace(name_stack=NameStack())
   eqn = core.new_jaxpr_eqn(found.operands, found.results, prim, params,
-                           found.region.jaxpr.effects,
-                           found.largest.sites[-1].replace(name_stack=NameStack()))
+                           found.region.jaxpr.effects, site)
   return jaxpr.replace(eqns=[*found.before, eqn, *found.after])
 
 
@@ -96,8 +96,9 @@ def _runs(search: Search, links: Links, limit: float) -> list[range]:
   """Links that need much, joined wherever a large value passes between them."""
   def needs_much(i: int) -> bool:
     found = links.all[i].tradeoff
-    return bool(found) and (search.thorough or found.choices[0].peak.estimate  # type: ignore
-                            > _WORTH_IT * search.peak_bytes)
+    return found is not None and (
+        search.thorough
+        or found.choices[0].peak.estimate > _WORTH_IT * search.peak_bytes)
   count = len(links.all)
   narrow = min(map(links.width, range(1, count)), default=0)
   edges = [i for i in range(count + 1)
@@ -140,8 +141,8 @@ def in_segments(search: Search, links: Links
       found = links.solve(
           call._replace(body=new.body, shape=(call.shape, limit, layout)),
           new.device)
-      eqns = [*slices, call._replace(body=new.body).eqn(core.eval_jaxpr_p,
-                                                        call_jaxpr=new.body)]
+      eqns = [*slices, call._replace(body=new.body).eqn(
+          core.eval_jaxpr_p, call_jaxpr=new.body)]
       overhead = new.overhead * found.forward_cost / (found.default_cost or 1)
       for choice in found.choices:
         yield run, choice.cost + overhead, InSegment(

@@ -86,8 +86,8 @@ class Links:
     self._starts, self._stops = self._cuts.positions, self._cuts.positions[1:]
     self._gradients = np.zeros(len(jaxpr.eqns) + 1)
     for v in self.varied & self.given if setting.counts_gradients else ():
-      self._gradients[self._cuts.last_use.get(v,
-                                              0)] += self.device.nbytes(v.aval)
+      last_use = self._cuts.last_use.get(v, 0)
+      self._gradients[last_use] += self.device.nbytes(v.aval)
     self._gradients = self._gradients[::-1].cumsum()[::-1]
 
     slices, pieces, nests = [], [], []
@@ -148,8 +148,8 @@ class Links:
     """What these links leave for later ones to read, with its bytes."""
     stop = self._stops[run[-1]]
     return [(v, nbytes) for i in run
-            for v, nbytes,
-            last_use in self.all[i].handed_on if last_use >= stop]
+            for v, nbytes, last_use in self.all[i].handed_on
+            if last_use >= stop]
 
   def describe(self, v: core.Var) -> Live:
     eqn = jaxprs.producers(self.jaxpr).get(v)

@@ -304,9 +304,9 @@ class Finder:
     def flows(eqn: Eqn, sources: Any, targets: Any, found: set) -> None:
       if eqn.primitive.name != "stop_gradient" and (
           eqn.effects or not found.isdisjoint(_variables(sources))):
-        found.update(v for v in _variables(targets) if not isinstance(
-            v.aval, core.ShapedArray) or dtypes.issubdtype(v.aval.dtype,
-                                                           np.inexact))
+        found.update(v for v in _variables(targets)
+                     if not isinstance(v.aval, core.ShapedArray)
+                     or dtypes.issubdtype(v.aval.dtype, np.inexact))
     forward = set(itertools.compress(self._jaxpr.invars, varied))
     backward = set(_variables(self._jaxpr.outvars[:-num_aux or None]))
     for eqn in self._eqns:

@@ -78,8 +78,8 @@ def best_plan(jaxpr: core.Jaxpr, setting: Setting, solved: Solved,
     return min(((c, cheapest(c.options)) for c in chains),
                key=lambda pair: (max(pair[1].peak, peak_bytes), pair[1].cost))
 
-  search, programs = Search(solved, peak_bytes, host_bytes, False, False,
-                            _Chain), [jaxpr]
+  search = Search(solved, peak_bytes, host_bytes, False, False, _Chain)
+  programs = [jaxpr]
   found, path = best(search, programs)
   if chunks and (path.peak > peak_bytes or recomputed_flops(path)):
     search = search._replace(chunks=True)
@@ -166,8 +166,8 @@ class _Chain:
     else:
       return None
     solved = self._search.solved
-    key = self._search, solved.sharing.operation(
-        eqn), setting._replace(given=())
+    key = (self._search, solved.sharing.operation(eqn),
+           setting._replace(given=()))
     if key not in solved.memo:
       solved.memo[key] = options_of(self._search, eqn, setting)
     return solved.memo[key]
@@ -206,8 +206,8 @@ class _Chain:
       return
     # The work of its own pass hides a transfer, which then costs little.
     solved = [links.all[i].tradeoff for i in run]
-    hidden = sum(t.default_cost
-                 for t in solved) / links.device.platform.host_cost
+    hidden = (sum(t.default_cost for t in solved)
+              / links.device.platform.host_cost)
     price = 1e-3 * sum(t.forward_cost for t in solved) / (hidden or 1)
     inputs = tuple(links.own_inputs(run))
     moved = links.device.total(inputs)
@@ -258,8 +258,8 @@ class _Chain:
     peaks = [b + option.peak for b, option in zip(before, options)]
     busiest = peaks.index(max(peaks)) if peaks else 0
     steps, kept, chunked, live, working = [], [], [], [], []
-    for i, (option, run,
-            (slices, call)) in enumerate(zip(options, runs, joined)):
+    for i, (slices, call) in enumerate(joined):
+      option, run = options[i], runs[i]
       outcome = option.detail.outcome(call, links.all[run[0]].nest)
       steps += [*map(plan_lib.AsWritten, slices), outcome.step]
       site = links.all[run[-1]].call.source

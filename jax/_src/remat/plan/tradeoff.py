@@ -55,8 +55,8 @@ SMALLEST_TRANSFER = 2**16
 # that the segments will read.
 _call_via_jvp_p = core.Primitive("call_via_jvp")
 _call_via_jvp_p.multiple_results = True
-ad.primitive_jvps[_call_via_jvp_p] = functools.partial(eval_jaxpr_jvp,
-                                                       core.eval_jaxpr_p)
+ad.primitive_jvps[_call_via_jvp_p] = functools.partial(
+    eval_jaxpr_jvp, core.eval_jaxpr_p)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

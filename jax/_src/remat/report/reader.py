@@ -72,8 +72,8 @@ def memory_report(f: Callable, /, *args: Any, **kwargs: Any) -> MemoryReport:
   """
   if not callable(f):
     raise TypeError(f"`f` must be the function to examine, but got {f!r}.")
-  platform = None if _takes_platform(f, kwargs) else kwargs.pop("platform",
-                                                                None)
+  platform = (None if _takes_platform(f, kwargs)
+              else kwargs.pop("platform", None))
   platforms.check(platform)
   with config.debug_key_reuse(False), platforms.assumed(platform):
     jaxpr, (saved, _), traced = provenance.trace_arrays(_step, f, args, kwargs)
