@@ -107,6 +107,26 @@ class FitMemoryTest(jtu.JaxTestCase):
     for a, b in zip(*map(jax.tree.leaves, (got, want)), strict=True):
       self.assertAllClose(a, b, rtol=1e-3, atol=2e-4 * float(np.abs(b).max()))
 
+  def test_plain_while_loop_gets_checkpoints(self):
+    traces = []
+    def gradient(x, steps):
+      traces.append(None)
+      jax.debug.callback(lambda: None, ordered=True)  # No fast dispatch.
+      advance = lambda _, x: x + jnp.sin(x) / 99
+      return jax.grad(lambda x: lax.fori_loop(0, steps, advance, x).sum())(x)
+    fitted = fit_memory(jax.jit(gradient), 20 * X.nbytes)
+    self.assertSameResults(fitted(X, 300), gradient(X, 300))
+    self.assertLessEqual(needs(fitted, X, 300), 20 * X.nbytes)
+    traces.clear()
+    fitted(X, 7)
+    self.assertEmpty(traces)
+
+  def test_error_in_the_step_is_raised_as_it_is(self):
+    def broken(x):
+      raise ValueError("mine")
+    with self.assertRaisesRegex(ValueError, "^mine"):
+      fit_memory(jax.jit(broken), MIB)(X)
+
   @parameterized.named_parameters(STEPS.items())
   def test_fits_with_the_same_results(self, step):
     plain = jax.jit(step)

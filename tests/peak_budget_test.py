@@ -270,6 +270,18 @@ class PeakBudgetTest(jtu.JaxTestCase):
                         rtol=1e-3, atol=1e-3)
     self.assertLess(compiled(f, X, steps), 1.15 * 40 * X.nbytes)
 
+  @parameterized.parameters(("while", None), ("while", 3), ("scan", None))
+  def test_loop_inside_a_while_loop_gets_checkpoints(self, inner, outer):
+    advance = lambda _, x: x + jnp.sin(x) / 999
+    def solve(x, steps, substeps, checkpoints=None):
+      body = lambda _, x: lax.fori_loop(0, substeps, advance, jnp.tanh(x))
+      return lax.fori_loop(0, steps, body, x, checkpoints=checkpoints)
+    f = within(50 * X.nbytes, lambda x, steps: solve(
+        x, steps, 200 if inner == "scan" else 40 * steps, outer))
+    self.assertAllClose(step(f)(X, 5), step(lambda x: solve(x, 5, 200))(X),
+                        rtol=1e-3, atol=1e-3)
+    self.assertLess(compiled(f, X, 5), 1.15 * 50 * X.nbytes)
+
   def test_while_loop_whose_examples_meet_is_refused(self):
     def solve(x, steps):
       return lax.fori_loop(0, steps, lambda _,

@@ -398,6 +398,25 @@ def checkpointed_while(f, x, env, steps, checkpoints, traced):
                      policy=policies.memory_budget(peak_bytes=4000))
 
 
+@tool(inner_is_while=[True, False], checkpoints=[None, 2],
+      peak_bytes=[2**30, 1, 4000])
+def checkpointed_by_budget(f, x, env, inner_is_while, checkpoints, peak_bytes):
+  """A plain loop inside a while loop, as in a library's solver."""
+  def loop(g, x, env, traced, checkpoints=None):
+    def step(i, y):
+      z = g(y.x, env.replace(layer=env.layer + i))
+      return Out(z.x, *map(jnp.add, y[1:], z[1:]))
+    count = np.int32(2)
+    if traced and not env.plain:
+      count += env.zero.astype("int32")
+    return lax.fori_loop(np.int32(0), count, step, out(x),
+                         checkpoints=None if env.plain else checkpoints)
+  inner = lambda x, env: loop(f, x, env, inner_is_while)
+  return _checkpoint(lambda x, env: loop(inner, x, env, True, checkpoints), x,
+                     env.replace(counter=None, scratch=None),
+                     policy=policies.memory_budget(peak_bytes=peak_bytes))
+
+
 def run(program, x, env):
   """The `Out` of ``program``, which is a list of (name, options, program)."""
   def run_step(name, options, body, x, env):

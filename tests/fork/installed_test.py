@@ -10,6 +10,7 @@ from absl.testing import absltest, parameterized
 
 import jax
 from jax._src import config
+from jax.ad_checkpoint import fit_memory
 
 ROOT = Path(__file__).parents[2]
 CODE = re.compile(r"(?ms)^```python\n(.*?)^```")
@@ -49,6 +50,13 @@ class InstalledTest(parameterized.TestCase):
     for run in others:
       self.assertLess(run.gradient_error, 1e-4)
       self.assertLess(run.device_bytes, plain.device_bytes)
+
+  @absltest.mock.patch.object(sys, "path", [str(ROOT / "examples"), *sys.path])
+  def test_budget_reverses_the_loops_of_diffrax(self):
+    example = runpy.run_path(str(ROOT / "examples/diffrax_solver.py"))
+    fitted = fit_memory(jax.jit(jax.grad(example["loss"])), "2 MiB")
+    forward = jax.jit(jax.jacfwd(example["loss"]))
+    self.assertAlmostEqual(fitted(1.2), forward(1.2), delta=1e-4)
 
   def test_solvers_are_a_dependency(self):
     self.assertRegex(" ".join(importlib.metadata.requires("jax")), "scipy>=")

@@ -155,7 +155,11 @@ def _trial(linear: core.Jaxpr, _: None, residuals: Values, cts: Values
            ) -> Values:
   accums = [ad.ValAccum(a.to_ct_aval())
             for a in linear.in_avals[len(residuals):]]
-  ad.backward_pass3(linear, False, linear.consts, [*residuals, *accums], cts)
+  # A plain scan never shows a rule a symbolic zero for a carry, and some
+  # libraries' rules do not take one.
+  live = pe.dce_jaxpr(linear, _nonzero(cts), True)[0]
+  ad.backward_pass3(live, False, live.consts, [*residuals, *accums],
+                    select(_nonzero(cts), cts))
   return [accum.freeze() for accum in accums]
 
 

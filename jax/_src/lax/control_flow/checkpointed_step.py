@@ -144,8 +144,8 @@ class Step:
     first = self.num_residuals + consts
     linear = pe.move_binders_to_front(
         self.linear, [*[True] * first, *idle, *[False] * xs])
-    linear = pe.prune_jaxpr_outputs(
-        linear, [i >= carry or not idle[i] for i in range(len(linear.outvars))])
+    used = [i >= carry or not idle[i] for i in range(len(linear.outvars))]
+    linear, _ = pe.dce_jaxpr(linear, used, True)
     return Step(self.known, linear, self.sizes,
                 Sizes(consts + sum(idle), carry - sum(idle), xs))
 

@@ -18,6 +18,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from jax._src import core
 from jax._src.ad_checkpoint import name_p, remat_p
@@ -90,6 +91,8 @@ class _Builder:
           policy=SegmentPolicy(step.fates), differentiated=False,
           prevent_cse=barriers_for(call.invars))
     eqn = step.eqn
+    if eqn.primitive.name == "while":
+      return self._while(step, barriers_for)
     with calls.inside(eqn):
       bodies = [self._body(plan, barriers_for(jaxprs.operands(eqn)))
                 for plan in step.plans]
@@ -99,12 +102,19 @@ class _Builder:
             [x.aval for x in eqn.invars], step.region.jaxpr)
         return eqn.replace(primitive=core.eval_jaxpr_p,
                            params=dict(call_jaxpr=loop))
-    if step.checkpoints and not bodies:
-      return checkpointed_while.with_checkpoints(eqn, step.checkpoints)
     eqn = jaxprs.with_bodies(eqn, bodies)
     if step.checkpoints:
       return checkpointed_scan.with_checkpoints(eqn, step.checkpoints)
     return eqn
+
+  def _while(self, step: Any, barriers_for: Callable) -> core.JaxprEqn:
+    eqn = step.eqn
+    for plan in step.plans:
+      with calls.inside(eqn):
+        body = self._body(
+            plan, barriers_for(eqn.invars[eqn.params["cond_nconsts"]:]))
+      eqn = eqn.replace(params=dict(eqn.params, body_jaxpr=body))
+    return checkpointed_while.with_checkpoints(eqn, step.checkpoints)
 
 
 @weakref_lru_cache

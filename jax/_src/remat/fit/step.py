@@ -22,6 +22,7 @@ fast path as it is.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+import contextlib
 import dataclasses
 import functools
 import types
@@ -110,7 +111,21 @@ class _Fitter:
   def __init__(self, limits: trials.Limits) -> None:
     self._limits = limits
     self._fits: dict[Hashable, tuple[trials.Trial, Any, int]] = {}
+    self._stand_in: GradientBudget | None = None
+    self._stood_in: set[core.Jaxpr] = set()
     self.latest: Any = None
+
+  def _first(self, trace: trials.Trace) -> trials.Trial:
+    """The step as written, if its gradient can be taken without a budget."""
+    if self._stand_in:  # A trace that fails is not cached, so this goes first.
+      if (traced := trace(self._stand_in)).jaxpr in self._stood_in:
+        return trials.Trial(self._stand_in, traced)
+    with contextlib.suppress(ValueError):  # Any other cause is raised below.
+      return trials.Trial(None, trace(None))
+    self._stand_in = self._stand_in or trials.stand_in()
+    traced = trace(self._stand_in)
+    self._stood_in.add(traced.jaxpr)
+    return trials.Trial(self._stand_in, traced)
 
   def infer_params(self, fun: Callable, info: Any, args: Any, kwargs: Any
                    ) -> Any:
@@ -121,11 +136,11 @@ class _Fitter:
         return f(*a, **k)
     trace = lambda budget: under(budget, pjit.jit_trace, jitted, *args,
                                  **kwargs)
-    plain = trace(None)
-    resolved = plain.lojax.finalize()
-    key = plain.jaxpr, resolved.in_shardings, resolved.in_layouts
+    first = self._first(trace)
+    resolved = first.traced.lojax.finalize()
+    key = first.traced.jaxpr, resolved.in_shardings, resolved.in_layouts
     if key not in self._fits:
-      search = trials.Search(trace, self._limits)
+      search = trials.Search(first, trace, self._limits)
       self._fits[key] = search.best(), search.device, search.limit
     self.latest = self._fits[key]
     return under(self.latest[0].budget, pjit._infer_params, fun, info, args,

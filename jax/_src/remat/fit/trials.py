@@ -98,13 +98,21 @@ class Trial:
             for p in self.plans]
 
 
-class Search:
-  """``trace`` traces the step, with its gradients under a budget or as is."""
+# Traces the step, with its gradients under a budget or as they are.
+Trace = Callable[[GradientBudget | None], stages.Traced]
 
-  def __init__(self, trace: Callable[[GradientBudget | None], stages.Traced],
-               limits: Limits) -> None:
-    self._trace, self._limits = trace, limits
-    self._plain = Trial(None, trace(None))
+
+def stand_in() -> GradientBudget:
+  """For a step whose plain ``while_loop`` has no gradient without a budget."""
+  return GradientBudget(2**50, 0, False, device_lib.Device(platforms.CPU),
+                        False, Solved(None))
+
+
+class Search:
+  """``plain`` is the step as written, or else as traced with a `stand_in`."""
+
+  def __init__(self, plain: Trial, trace: Trace, limits: Limits) -> None:
+    self._plain, self._trace, self._limits = plain, trace, limits
     self._lowered = self._plain.traced.lower()
     self._devices = list(self._lowered._lowering._device_list or ())  # type: ignore
     if not self._devices:
@@ -135,7 +143,7 @@ class Search:
     lean = platforms.TPU._replace(chip=None, slack=0)  # It fuses the most.
     least = usage.of(plain.jaxpr,
                      dataclasses.replace(self.device, platform=lean))
-    if self._may_compile(least.peak_bytes):
+    if not plain.budget and self._may_compile(least.peak_bytes):
       self._compile(plain)
       if self._fits(plain) and not plain.recomputed_flops:
         return plain

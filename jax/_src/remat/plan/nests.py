@@ -16,7 +16,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 import functools
 import math
 from typing import Any, NamedTuple
@@ -32,15 +32,16 @@ from jax._src.remat.ir import calls
 from jax._src.remat.ir import jaxprs
 from jax._src.remat.model.live import Live
 from jax._src.remat.plan import plan
+from jax._src.remat.plan import segments
 from jax._src.remat.plan import tradeoff
 from jax._src.remat.plan.links import Setting
 from jax._src.remat.plan.ways import (
     Chain, OnItsOwn, Outcome, Search, recomputed_flops)
 from jax._src.remat.solve import chain
 from jax._src.source_info_util import NameStack
-from jax._src.util import partition_list
+from jax._src.util import partition_list, split_list
 
-_MAX_PATHS = 48
+_MAX_PATHS, _FEW_PATHS = 48, 6
 _SWEEP_CARRIES = 6  # What a checkpointed loop holds beside its checkpoints.
 # A while loop's length is not known. More checkpoints than these gain little.
 _WHILE_TRIPS, _WHILE_CHECKPOINTS = 1000, (2, 3, 4, 6, 8, 11, 16, 23, 32, 45, 64)
@@ -167,29 +168,58 @@ def can_reverse(eqn: core.JaxprEqn) -> bool:
   return all((i, d) in apart for i in range(len(body.outvars)) for d in lanes)
 
 
+class _Step(NamedTuple):
+  """One way to differentiate the body of a ``while``."""
+  peak: float
+  cost: float
+  flops: float
+  describe: Callable[[], tuple[tuple[plan.Plan, ...], Sequence[Live]]]
+
+
+def _steps(search: Search, body: core.Jaxpr, setting: Setting
+           ) -> tuple[list[_Step], float, int]:
+  """The ways for a body, and the cost and flops of running it once."""
+  if not segments.must_open(body):
+    whole = tradeoff.solve(body, setting.varied, [False] * len(setting.varied),
+                           setting.device, search.solved.cost, in_loop=False,
+                           as_written=True)
+    choice, = whole.choices
+    return ([_Step(choice.peak.estimate, 0, 0, lambda: ((), choice.working))],
+            whole.forward_cost, whole.forward_flops)
+  inner = search.chain(body, setting)
+  def describe(path: chain.Path) -> Any:
+    followed = inner.follow(path.options)
+    return (followed,), followed.summary.live
+  return ([_Step(path.peak, path.cost, recomputed_flops(path),
+                 functools.partial(describe, path))
+           for path in chain.paths(inner.options, search.peak_bytes, _FEW_PATHS)
+           if not path.host], inner.forward_cost, inner.forward_flops)
+
+
 def of_while(search: Search, eqn: core.JaxprEqn, outer: Setting) -> Nest:
-  """``outer.varied`` is of all the operands."""
+  """``outer.varied`` is of all the operands.
+
+  Each step is differentiated whole, unless it holds loops of its own.
+  """
   body = eqn.params["body_jaxpr"]
-  consts = eqn.params["body_nconsts"]
-  carry = body.invars[consts:]
-  varied = [*outer.varied[eqn.params["cond_nconsts"]:][:consts],
-            *(tradeoff.has_tangent(v.aval) for v in carry)]
-  # Each step is differentiated whole, and the sum of its gradients is kept.
-  step = tradeoff.solve(body, varied, [False] * len(varied), outer.device,
-                        search.solved.cost, in_loop=False, as_written=True)
-  choice = step.choices[0]
-  sums = outer.device.total(
-      v for v, nz in zip(body.invars[:consts], varied) if nz)
-  def describe(n: int, eqn: core.JaxprEqn) -> Outcome:
+  consts, carry = split_list(body.invars, [eqn.params["body_nconsts"]])
+  varied = outer.varied[eqn.params["cond_nconsts"]:][:len(consts)]
+  steps, cost, flops = _steps(search, body, Setting(
+      outer.device, (*varied, *(tradeoff.has_tangent(v.aval) for v in carry)),
+      (True,) * len(consts) + (False,) * len(carry), counts_gradients=False,
+      in_loop=True))
+  sums = outer.device.total(partition_list(varied, consts)[1])
+  def describe(step: _Step, n: int, eqn: core.JaxprEqn) -> Outcome:
+    plans, working = step.describe()
     held = _carries(eqn, carry, n + _SWEEP_CARRIES, outer)
-    return Outcome(plan.Nested(eqn, (), n), (), [*held, *choice.working])
-  options = []
+    return Outcome(plan.Nested(eqn, plans, n), (), [*held, *working],
+                   [c for p in plans for c in p.summary.chunked])
+  options, trips = [], calls.trips(eqn)
   for n in _WHILE_CHECKPOINTS:
     runs = 1 + Schedule(_WHILE_TRIPS, n).num_actions / _WHILE_TRIPS
-    runs *= calls.trips(eqn)
-    options.append(chain.Option(
-        1, 0, (n + _SWEEP_CARRIES) * outer.device.total(carry) + sums
-        + choice.peak.estimate, runs * step.forward_cost,
-        OnItsOwn(int(runs * step.forward_flops),
-                 functools.partial(describe, n))))
+    held = (n + _SWEEP_CARRIES) * outer.device.total(carry) + sums
+    options += [chain.Option(
+        1, 0, held + step.peak, trips * (runs * cost + step.cost),
+        OnItsOwn(int(trips * (runs * flops + step.flops)),
+                 functools.partial(describe, step, n))) for step in steps]
   return Nest(options)

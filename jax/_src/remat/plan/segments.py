@@ -63,8 +63,10 @@ def mask(atoms: Sequence[core.Atom], group: set[core.Var]) -> tuple[bool, ...]:
 
 
 def is_plain_while(eqn: core.JaxprEqn) -> bool:
-  return (eqn.primitive.name == "while"
-          and not checkpointed_while.checkpoints_of(eqn))
+  """Whether ``eqn`` is a while that lacks checkpoints, itself or inside."""
+  return eqn.primitive.name == "while" and (
+      not checkpointed_while.checkpoints_of(eqn)
+      or any(map(is_plain_while, jaxprs.all_eqns(eqn.params["body_jaxpr"]))))
 
 
 def _stands_alone(eqn: core.JaxprEqn) -> bool:
@@ -81,15 +83,16 @@ def cannot_replay(eqn: core.JaxprEqn) -> bool:
 
 
 @weakref_lru_cache
-def _must_open(jaxpr: core.Jaxpr) -> bool:
-  return any(_stands_alone(e) or any(map(_must_open, jaxprs.bodies(e)))
+def must_open(jaxpr: core.Jaxpr) -> bool:
+  """Whether it holds an equation that stands alone, at any depth."""
+  return any(_stands_alone(e) or any(map(must_open, jaxprs.bodies(e)))
              for e in map(pe.as_policies_see, jaxpr.eqns))
 
 
 def is_worth_inlining(eqn: core.JaxprEqn) -> bool:
   body, = jaxprs.bodies(eqn)
   return (eqn.primitive.name == "remat2" or products_in(eqn) > 1
-          or len(body.eqns) > 100 or _must_open(body))
+          or len(body.eqns) > 100 or must_open(body))
 
 
 def is_nest(eqn: core.JaxprEqn) -> bool:
@@ -100,7 +103,7 @@ def is_nest(eqn: core.JaxprEqn) -> bool:
   bodies = jaxprs.bodies(eqn)
   return _stands_alone(eqn) or (
       bool(bodies) and not eqn.params.get("differentiated") and (
-          products_in(eqn) > _FEW_PRODUCTS or any(map(_must_open, bodies))))
+          products_in(eqn) > _FEW_PRODUCTS or any(map(must_open, bodies))))
 
 
 def _cut_alike(primitives: list[core.Primitive], positions: list[int]
