@@ -173,6 +173,7 @@ class _Step(NamedTuple):
   peak: float
   cost: float
   flops: float
+  host: float  # Only what the body's own checkpoints offload.
   describe: Callable[[], tuple[tuple[plan.Plan, ...], Sequence[Live]]]
 
 
@@ -184,16 +185,17 @@ def _steps(search: Search, body: core.Jaxpr, setting: Setting
                            setting.device, search.solved.cost, in_loop=False,
                            as_written=True)
     choice, = whole.choices
-    return ([_Step(choice.peak.estimate, 0, 0, lambda: ((), choice.working))],
-            whole.forward_cost, whole.forward_flops)
+    step = _Step(choice.peak.estimate, 0, 0, choice.host_bytes,
+                 lambda: ((), choice.working))
+    return [step], whole.forward_cost, whole.forward_flops
   inner = search.chain(body, setting)
   def describe(path: chain.Path) -> Any:
     followed = inner.follow(path.options)
     return (followed,), followed.summary.live
-  return ([_Step(path.peak, path.cost, recomputed_flops(path),
-                 functools.partial(describe, path))
-           for path in chain.paths(inner.options, search.peak_bytes, _FEW_PATHS)
-           if not path.host], inner.forward_cost, inner.forward_flops)
+  paths = chain.paths(inner.options, search.peak_bytes, _FEW_PATHS)
+  steps = [_Step(path.peak, path.cost, recomputed_flops(path), path.host,
+                 functools.partial(describe, path)) for path in paths]
+  return steps, inner.forward_cost, inner.forward_flops
 
 
 def of_while(search: Search, eqn: core.JaxprEqn, outer: Setting) -> Nest:
@@ -221,5 +223,6 @@ def of_while(search: Search, eqn: core.JaxprEqn, outer: Setting) -> Nest:
     options += [chain.Option(
         1, 0, held + step.peak, trips * (runs * cost + step.cost),
         OnItsOwn(int(trips * (runs * flops + step.flops)),
-                 functools.partial(describe, step, n))) for step in steps]
+                 functools.partial(describe, step, n)), step.host)
+        for step in steps]
   return Nest(options)
