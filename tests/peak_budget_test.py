@@ -282,6 +282,14 @@ class PeakBudgetTest(jtu.JaxTestCase):
                         rtol=1e-3, atol=1e-3)
     self.assertLess(compiled(f, X, 5), 1.15 * 50 * X.nbytes)
 
+  def test_while_loop_between_the_uses_of_a_ref(self):
+    def solve(x, steps):
+      ref = jax.new_ref(jnp.cos(x))
+      loop = lambda x: lax.fori_loop(0, steps, lambda _, x: x * x / 2, x)
+      return jax.jit(loop)(x) * ref[...]
+    self.assertAllClose(step(within(AMPLE, solve))(X, 3),
+                        step(lambda x: solve(x, 3))(X), rtol=1e-3, atol=1e-3)
+
   def test_while_loop_whose_examples_meet_is_refused(self):
     def solve(x, steps):
       return lax.fori_loop(0, steps, lambda _,

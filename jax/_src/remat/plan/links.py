@@ -34,6 +34,7 @@ from jax._src.remat.model.live import Live
 from jax._src.remat.plan import inlining
 from jax._src.remat.plan import segments
 from jax._src.remat.plan import tradeoff
+from jax._src.remat.plan import whiles
 from jax._src.remat.plan.segments import mask
 from jax._src.remat.plan.sharing import Call, Sharing
 from jax._src.util import partition_list
@@ -82,6 +83,10 @@ class Links:
     self.given = set(itertools.compress(jaxpr.invars, setting.given))
     self._cuts = segments.Cuts(
         jaxpr, partition_list(setting.given, jaxpr.invars)[0], self.device)
+    if tied := self._cuts.tied:
+      self.jaxpr = jaxpr = jaxpr.replace(eqns=[
+          whiles.reversible(eqn) if i in tied else eqn
+          for i, eqn in enumerate(jaxpr.eqns)])
     self._results = {v for v in jaxpr.outvars if isinstance(v, core.Var)}
     self._starts, self._stops = self._cuts.positions, self._cuts.positions[1:]
     self._gradients = np.zeros(len(jaxpr.eqns) + 1)

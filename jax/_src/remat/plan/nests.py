@@ -25,9 +25,7 @@ import numpy as np
 
 from jax._src import core
 from jax._src.lax.control_flow import checkpointed_scan
-from jax._src.lax.control_flow import checkpointed_while
 from jax._src.lax.control_flow.binomial import Schedule
-from jax._src.remat.ir import call_axes
 from jax._src.remat.ir import calls
 from jax._src.remat.ir import jaxprs
 from jax._src.remat.model.live import Live
@@ -150,22 +148,6 @@ def of_call(search: Search, eqn: core.JaxprEqn, outer: Setting) -> Nest:
                          trips * recomputed_flops(path) + runs * forward_flops,
                          0, i, n) for i, path in enumerate(alone)]
   return Nest(options, trips * max(costs), trips * forward_flops)
-
-
-def can_reverse(eqn: core.JaxprEqn) -> bool:
-  """Whether checkpoints make this ``while`` differentiable in reverse."""
-  if not checkpointed_while.can_checkpoint(eqn):
-    return False
-  # Examples of a vmap may end at different steps, which is right only if the
-  # body keeps them apart. A collective over them is no longer to be seen.
-  body = eqn.params["body_jaxpr"]
-  call = core.new_jaxpr_eqn(body.invars, [core.Var(a) for a in body.out_avals],
-                            core.eval_jaxpr_p, dict(call_jaxpr=body),
-                            core.no_effects)
-  lanes = range(eqn.params["cond_jaxpr"].out_avals[0].ndim)
-  apart = [place for axis in call_axes.of(call) for place in enumerate(
-      axis.results)] if lanes else []
-  return all((i, d) in apart for i in range(len(body.outvars)) for d in lanes)
 
 
 class _Step(NamedTuple):

@@ -42,6 +42,7 @@ from jax._src.remat.plan import inlining
 from jax._src.remat.plan import nests
 from jax._src.remat.plan import plan as plan_lib
 from jax._src.remat.plan import segments
+from jax._src.remat.plan import whiles
 from jax._src.remat.plan.links import Links, Setting, Solved
 from jax._src.remat.plan.segments import mask
 from jax._src.remat.plan.tradeoff import Tradeoff
@@ -161,7 +162,7 @@ class _Chain:
       return chunking.of_accumulation(self._search, eqn, setting)
     if jaxprs.bodies(eqn):
       options_of = nests.of_call
-    elif any(setting.varied) and nests.can_reverse(eqn):
+    elif any(setting.varied) and whiles.can_reverse(eqn):
       options_of = nests.of_while
     else:
       return None
@@ -234,7 +235,7 @@ class _Chain:
       if not link.tradeoff or (
           lean := link.tradeoff.choices[0]).saved_bytes or (
           link.nest and (inlining.offloads(link.nest)
-                         or segments.is_plain_while(link.nest))):
+                         or whiles.is_plain_while(link.nest))):
         break
       estimate, held = after(held, link.tradeoff,
                              self._handed_on(range(last, last + 1)))

@@ -27,7 +27,6 @@ import numpy as np
 
 from jax._src import core
 from jax._src.interpreters import partial_eval as pe
-from jax._src.lax.control_flow import checkpointed_while
 from jax._src.remat.ir import calls
 from jax._src.remat.ir import jaxprs
 from jax._src.remat.model import costs
@@ -35,6 +34,7 @@ from jax._src.remat.model.device import Device
 from jax._src.remat.model.graph import check_static
 from jax._src.remat.model.problem import written_refs
 from jax._src.remat.plan import inlining
+from jax._src.remat.plan.whiles import is_plain_while
 from jax._src.util import weakref_lru_cache
 
 # A cut may hold this much more than the narrowest among its neighbors.
@@ -60,13 +60,6 @@ def products_in(eqn: core.JaxprEqn) -> int:
 
 def mask(atoms: Sequence[core.Atom], group: set[core.Var]) -> tuple[bool, ...]:
   return tuple(isinstance(x, core.Var) and x in group for x in atoms)
-
-
-def is_plain_while(eqn: core.JaxprEqn) -> bool:
-  """Whether ``eqn`` is a while that lacks checkpoints, itself or inside."""
-  return eqn.primitive.name == "while" and (
-      not checkpointed_while.checkpoints_of(eqn)
-      or any(map(is_plain_while, jaxprs.all_eqns(eqn.params["body_jaxpr"]))))
 
 
 def _stands_alone(eqn: core.JaxprEqn) -> bool:
@@ -191,6 +184,8 @@ class Cuts:
       positions = [n - p for p in _cut_alike(primitives, positions)][::-1]
       primitives.reverse()
     self.positions = [p for p in positions if p in (0, n) or not refs[p]]
+    # The equations that a ref keeps from being links of their own.
+    self.tied = set(np.flatnonzero(refs[:-1] + refs[1:]).tolist())
 
   @functools.cached_property
   def first_use(self) -> dict[core.Var, int]:
