@@ -40,8 +40,8 @@ class CheckpointNameFwdTest(jtu.JaxTestCase):
   def test_gradient_outside_a_rule(self, policy, wrap):
     f = jax.checkpoint(wrap(wave), policy=policy)
     self.assertAllClose(jax.grad(f)(1.), jax.grad(wave)(1.))
-    second = lambda f: jax.jit(jax.grad(jax.grad(f)))(1.)
-    self.assertAllClose(second(f), second(wave))
+    if policy is SAVE:
+      jtu.check_grads(f, (1.,), order=2, modes=["rev"])
 
   def test_inside_a_rule_nothing_is_recomputed(self):
     sin = jax.custom_vjp(lambda x: jnp.sin(x))

@@ -290,6 +290,15 @@ class PeakBudgetTest(jtu.JaxTestCase):
     self.assertAllClose(step(within(AMPLE, solve))(X, 3),
                         step(lambda x: solve(x, 3))(X), rtol=1e-3, atol=1e-3)
 
+  @parameterized.parameters(None, jax.checkpoint_policies.dots_saveable)
+  def test_budget_holds_inside_another_checkpoint(self, policy):
+    advance = lambda _, x: x + jnp.sin(x) / 99
+    solve = lambda x, steps: lax.fori_loop(0, steps, advance, x)
+    f = jax.checkpoint(within(40 * X.nbytes, solve), policy=policy)
+    self.assertAllClose(step(f)(X, 300), step(lambda x: solve(x, 300))(X),
+                        rtol=1e-3, atol=1e-3)
+    self.assertLess(compiled(f, X, 300), 1.15 * 40 * X.nbytes)
+
   def test_while_loop_whose_examples_meet_is_refused(self):
     def solve(x, steps):
       return lax.fori_loop(0, steps, lambda _,

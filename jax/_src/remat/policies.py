@@ -69,6 +69,10 @@ def runs_effects_once(policy: PolicyFn | None) -> bool:
   return isinstance(policy, Policy) and policy.runs_effects_once
 
 
+def is_budget(policy: PolicyFn | None) -> bool:
+  return isinstance(policy, Policy) and not policy.combinable
+
+
 def parts(policy: PolicyFn | None) -> Iterator[PolicyFn]:
   """``policy`` and all that it is built from."""
   if policy is not None:

@@ -64,6 +64,8 @@ def _saves_any(eqns: list[core.JaxprEqn], policy: policies.PolicyFn) -> bool:
 
 
 def _hides_saved_value(eqn: core.JaxprEqn, policy: policies.PolicyFn) -> bool:
+  if policies.is_budget(pe.as_policies_see(eqn).params.get("policy")):
+    return True  # RematTrace would put the outer policy in its place.
   if eqn.primitive in remat.rules and not isinstance(
       eqn.params.get("_prim"), hijax.CustomJVPTraced):
     return False
