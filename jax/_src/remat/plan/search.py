@@ -176,7 +176,9 @@ class _Chain:
   def _as_written(self, i: int) -> chain.Option:
     link, run = self._links.all[i], range(i, i + 1)
     choice = link.tradeoff.choices[0]
-    unread = set(itertools.compress(link.call.invars, link.tradeoff.unread))
+    unread = {x for x in itertools.compress(link.call.invars,
+                                            link.tradeoff.unread)
+              if isinstance(x, core.Var)}
     moved = tuple(v for v in self._links.own_inputs(run) if v in unread)
     def describe(eqn: core.JaxprEqn) -> Outcome:
       return Outcome(plan_lib.AsWritten(eqn), choice.kept, choice.working)
