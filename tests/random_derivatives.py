@@ -71,7 +71,10 @@ DERIVATIVES = dict(
 LIMITS = {
     "'checkpointed_.*'counter'.*non-differentiated array reference":
         "docs/scan-checkpoints.md",
-    "'scratch'.*'remat3': False.*Mutating a reference with unknown":
+    # Both of these make a ref inside the function.
+    "('scratch'|'vmap'.*'counter').*'remat3': False.*Mutating a reference with "
+    "unknown": "docs/remat3.md",
+    "('scratch'|'vmap'.*'counter').*'remat3': True.*plans a whole function":
         "docs/remat3.md",
     "'(counter|scratch)'.*are the results of effects": "docs/memory-budget.md",
     "'remat3': True.*forward-mode autodiff .jvp. to a custom_vjp":
