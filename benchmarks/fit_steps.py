@@ -7,10 +7,13 @@ XLA is told that the device has that much memory, and gets the step as written.
 
 from __future__ import annotations
 
+from collections.abc import Generator
+import contextlib
 import functools
 import sys
 import time
 from typing import Any
+from unittest import mock
 
 import jax
 from jax.ad_checkpoint import fit_memory
@@ -37,6 +40,17 @@ def jitted(name: str, label: str, memory: int = h100.MEMORY) -> tuple[Any, Any]:
   return jax.jit(steps.training_step(loss), donate_argnums=0), args
 
 
+@contextlib.contextmanager
+def timing_compilations() -> Generator[list[float]]:
+  seconds, untimed = [], jax.stages.Lowered.compile
+  def timed(*args: Any) -> Any:
+    start, compiled = time.process_time(), untimed(*args)
+    seconds.append(time.process_time() - start)
+    return compiled
+  with mock.patch.object(jax.stages.Lowered, "compile", timed):
+    yield seconds
+
+
 def row(name: str, label: str, with_xla: bool) -> tuple[float, ...]:
   plain, args = jitted(name, "none")
   forward = measure.matmul_flops(steps.MODELS[name][0].loss, args[0][0],
@@ -57,7 +71,8 @@ def row(name: str, label: str, with_xla: bool) -> tuple[float, ...]:
   host = compiled.memory_analysis().host_temp_size_in_bytes
   fitted, start = fit_memory(plain, limit, host_bytes=host), time.process_time()
   try:
-    report = fitted.report(*args)
+    with timing_compilations() as trials:
+      report = fitted.report(*args)
   except jax.errors.MemoryLimitError as e:
     print(f" needs {e.least_bytes / GIB:.2f} |", flush=True)
     return by_hand
@@ -65,8 +80,8 @@ def row(name: str, label: str, with_xla: bool) -> tuple[float, ...]:
   # A jaxpr does not show how often a checkpointed loop runs its body.
   ours = (measure.device_bytes(fitted.lower(*args).compile()) / GIB,
           max(extra(fitted), report.recomputed_flops) / forward)
-  print(f" {ours[0]:.1f}, {ours[1]:.2f} | {fitting / compiling:.1f} |",
-        flush=True)
+  print(f" {ours[0]:.1f}, {ours[1]:.2f} | {len(trials)} | "
+        f"{(fitting - sum(trials)) / compiling:.2f} |", flush=True)
   return *by_hand, *ours
 
 
@@ -76,8 +91,8 @@ def draw(points: dict[str, tuple[float, ...]]) -> None:
   axes.plot(*zip(*(p[2:] for p in points.values() if p[2:])), "o-",
             label="fit_memory, on the step as written")
   for i, (label, point) in enumerate(points.items()):
-    axes.annotate(label, point[:2], (-4, 18 if i == 4 else 6),
-                  textcoords="offset points")
+    axes.annotate(label, point[:2], textcoords="offset points",
+                  xytext={2: (7, -3), 4: (-4, 18)}.get(i, (-4, 6)))
   axes.set(xlabel="GiB, compiled for an H100", xlim=(17.5, 30.5),
            ylabel="recomputed (forward passes)", ylim=(-0.05, 1.25),
            title="An AdamW step of a 1b language model")
@@ -88,7 +103,7 @@ def draw(points: dict[str, tuple[float, ...]]) -> None:
 def main() -> None:
   with_xla = "xla" in sys.argv
   print("| Model | Tuning | GiB, recomputed |", "XLA |" if with_xla else
-        "fit_memory | Time, in compilations |")
+        "fit_memory | Compilations | Planning |")
   for name in [a for a in sys.argv[1:] if a != "xla"] or ROWS:
     labels = ROWS[name][:1] if with_xla else ROWS[name]
     points = {label: row(name, label, with_xla) for label in labels}
