@@ -299,6 +299,14 @@ class PeakBudgetTest(jtu.JaxTestCase):
                         rtol=1e-3, atol=1e-3)
     self.assertLess(compiled(f, X, 300), 1.15 * 40 * X.nbytes)
 
+  def test_budget_with_no_tangent_inside_an_offloading_checkpoint(self):
+    def loss(up, x, prepare):
+      return (prepare(x) @ up).sum()
+    inner = functools.partial(loss, prepare=within(AMPLE, jnp.sin))
+    self.assertAllClose(
+        jax.jit(jax.grad(jax.checkpoint(inner, offload_argnums=1)))(UP[0], X),
+        jax.grad(loss)(UP[0], X, jnp.sin), rtol=1e-3, atol=1e-3)
+
   def test_while_loop_whose_examples_meet_is_refused(self):
     def solve(x, steps):
       return lax.fori_loop(0, steps, lambda _,

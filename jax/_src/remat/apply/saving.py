@@ -49,6 +49,11 @@ class WholePolicy(policies.Policy):
         "hijax primitive without a `jvp`, or its own ref to differentiated "
         "values.")
 
+  def before_split(self, jaxpr: core.Jaxpr, unknowns: tuple[bool, ...]
+                   ) -> tuple[core.Jaxpr, policies.PolicyFn]:
+    """A function that got no tangent has no plan, and nothing to save."""
+    return jaxpr, KEEP_MARKED
+
 
 def marked(graph: Graph, saved: Collection[int],
            offloaded: Collection[int] = ()) -> core.Jaxpr:
