@@ -103,6 +103,17 @@ class CheckpointRefsTest(jtu.JaxTestCase):
     _, pullback = jax.vjp(jax.checkpoint(f), X)
     self.assertNotIn((100,), map(np.shape, jax.tree.leaves(pullback)))
 
+  def test_backward_rule_writes_to_the_ref_itself(self):
+    stash = jax.custom_vjp(lambda ref, x: x)
+    def backward(ref, ct):
+      ref[...] = ct
+      return None, ct
+    stash.defvjp(lambda ref, x: (x, ref), backward)
+    ref = jax.new_ref(jnp.float32(0))
+    f = jax.checkpoint(lambda ref, x: 3 * stash(ref, jnp.sin(x)))
+    jax.grad(f, 1)(ref, jnp.float32(1))
+    self.assertEqual(ref[...], 3)
+
 
 @jtu.with_config(jax_remat3=True)
 class CheckpointRefsRemat3Test(CheckpointRefsTest):
