@@ -137,6 +137,7 @@ class Search:
     self._counts_gradients = sum(donated.elements()) > fresh
     self._solved = Solved(None)
     self._compiled: list[Trial] = []
+    self._may_have_inner_gradient = True
 
   def best(self) -> Trial:
     plain = self._plain
@@ -152,7 +153,8 @@ class Search:
     # These two are tried whatever the limit is, if they could be needed.
     certain = [t for t in self._compiled if t is plain]
     if has_gradient and not any(map(self._fits, self._compiled)):
-      self._solved = Solved(None)  # No earlier trial may sway this one.
+      # No earlier trial may sway this one.
+      self._solved, self._may_have_inner_gradient = Solved(None), True
       certain.append(self._compile(self._planned(0), afresh=True))
     if fitting := list(filter(self._fits, self._compiled)):
       return min(fitting, key=lambda t: (t.recomputed_flops, bool(t.budget),
@@ -220,12 +222,13 @@ class Search:
                             self._limits.chunk, self.device,
                             self._counts_gradients, self._solved)
     trial = Trial(budget, self._trace(budget))
-    if trial.estimate <= peak_bytes:
+    if trial.estimate <= peak_bytes or not self._may_have_inner_gradient:
       return trial
     budget = dataclasses.replace(budget, inner=dataclasses.replace(
         budget, peak_bytes=peak_bytes // 4, host_bytes=0))
-    return min(trial, Trial(budget, self._trace(budget)),
-               key=lambda t: t.estimate)
+    nested = Trial(budget, self._trace(budget))
+    self._may_have_inner_gradient = nested.figures != trial.figures
+    return min(trial, nested, key=lambda t: t.estimate)
 
   def _fits(self, trial: Trial) -> bool:
     return trial.device_bytes <= self.limit and (
