@@ -54,6 +54,12 @@ class SavedResidualsTest(jtu.JaxTestCase):
     self.assertRegex(self.listing(f),
                      rf"<host>.* {what} from .*residuals_test.py:\d+.*\(wave\)")
 
+  def test_named_result_of_a_jit(self):
+    f = jax.checkpoint(jax.jit(wave),
+                       policy=policies.save_only_these_names("act"))
+    self.assertIn("output of jitted function 'wave', named 'act' from",
+                  self.listing(f))
+
   def test_offloaded_input(self):
     f = loop(jax.checkpoint(wave, offload_argnums=0))
     self.assertIn("<host>[5,3,3] named 'x'", self.listing(f))
