@@ -40,8 +40,9 @@ class CheckpointNameFwdTest(jtu.JaxTestCase):
   def test_gradient_outside_a_rule(self, policy, wrap):
     f = jax.checkpoint(wrap(wave), policy=policy)
     self.assertAllClose(jax.grad(f)(1.), jax.grad(wave)(1.))
-    if policy is SAVE:
-      jtu.check_grads(f, (1.,), order=2, modes=["rev"])
+    if policy is SAVE:  # checkpoint_offload_test.py has the other.
+      self.assertAllClose(jax.grad(jax.grad(f))(1.),
+                          jax.grad(jax.grad(wave))(1.))
 
   def test_inside_a_rule_nothing_is_recomputed(self):
     sin = jax.custom_vjp(lambda x: jnp.sin(x))

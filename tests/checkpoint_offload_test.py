@@ -155,6 +155,16 @@ class CheckpointOffloadTest(jtu.JaxTestCase):
     with self.assertRaisesRegex((TypeError, ValueError), "min_bytes"):
       policies.offload(SAVE, min_bytes=min_bytes)
 
+  @parameterized.parameters(lambda f: f, jax.jit, jax.checkpoint)
+  def test_second_derivative_of_a_forward_name(self, wrap):
+    name = jax.ad_checkpoint.checkpoint_name_fwd
+    wave = lambda x: jnp.sin(name(jnp.sin(x), "act"))
+    policy = jax.checkpoint_policies.save_and_offload_only_these_names(
+        names_which_can_be_saved=[], names_which_can_be_offloaded=["act"],
+        offload_src="device", offload_dst="pinned_host")
+    f = jax.checkpoint(wrap(wave), policy=policy)
+    self.assertAllClose(jax.grad(jax.grad(f))(1.), jax.grad(jax.grad(wave))(1.))
+
 
 @jtu.with_config(jax_remat3=True)
 class CheckpointOffloadRemat3Test(CheckpointOffloadTest):
