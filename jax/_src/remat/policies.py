@@ -147,7 +147,7 @@ def check(policy: Any, argument: str = "policy") -> None:
 def check_part(policy: Any, argument: str) -> None:
   """Checks a policy that another one is to be built from."""
   check(policy, argument)
-  if isinstance(policy, Policy) and not policy.combinable:
+  if is_budget(policy):
     raise ValueError(
         f"the `{argument}` argument cannot be {policy!r}: it decides for the "
         "whole function, so it cannot be combined with another policy.")

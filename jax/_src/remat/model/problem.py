@@ -129,7 +129,7 @@ def bytes_without_checkpoint(graph: Graph, problem: solver.Problem) -> float:
         e.params["policy"] for e in op.inside if e.primitive.name == "remat2"
     ]
     return bool(inner) and (
-        not inner[0] or not getattr(inner[0], "combinable", True)
+        not inner[0] or policies.is_budget(inner[0])
         or policies.ask(inner[0], op.eqn) is pe.Recompute)
   free = np.array([is_recomputed(op) for op in graph.ops], bool)
   return solver.smallest(dataclasses.replace(
