@@ -103,6 +103,8 @@ def _planned(jaxpr: core.Jaxpr, nonzeros: tuple[bool, ...],
              platform: platforms.Platform) -> tuple[core.Jaxpr, Summary]:
   setting = Setting(device_lib.running(platform, jaxpr), nonzeros,
                     (True,) * len(nonzeros), counts_gradients=False)
-  plan = search.best_plan(jaxpr, setting, Solved(policy.cost),
-                          policy.peak_bytes, policy.host_bytes, policy.chunk)
+  solved = Solved(policy.cost)
+  plan = search.best_plan(jaxpr, setting, solved, policy.peak_bytes,
+                          policy.host_bytes, policy.chunk)
+  solved.memo.clear()
   return steps.planned(plan, barriers, platform), plan.summary

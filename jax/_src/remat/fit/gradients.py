@@ -88,9 +88,10 @@ class _Policy(saving.WholePolicy):
       budget = self._budget
       setting = Setting(budget.device, nonzeros, (True,) * len(nonzeros),
                         budget.counts_gradients)
-      plan = search.best_plan(jaxpr, setting, budget.solved, budget.peak_bytes,
-                              budget.host_bytes, budget.chunk, self.num_aux,
-                              lenient=True)
+      plan = search.best_plan(
+          budget.solved.sharing.first_trace(jaxpr), setting, budget.solved,
+          budget.peak_bytes, budget.host_bytes, budget.chunk, self.num_aux,
+          lenient=True)
       self._planned[jaxpr, nonzeros] = steps.planned(plan, prevent_cse,
                                                      budget.device.platform)
     return self._planned[jaxpr, nonzeros]

@@ -150,12 +150,14 @@ class Search:
         return plain
     if not (has_gradient := self._try_budgets()):
       self._compile(plain)
+    self._solved.memo.clear()
     # These two are tried whatever the limit is, if they could be needed.
     certain = [t for t in self._compiled if t is plain]
     if has_gradient and not any(map(self._fits, self._compiled)):
       # No earlier trial may sway this one.
       self._solved, self._may_have_inner_gradient = Solved(None), True
       certain.append(self._compile(self._planned(0), afresh=True))
+      self._solved.memo.clear()
     if fitting := list(filter(self._fits, self._compiled)):
       return min(fitting, key=lambda t: (t.recomputed_flops, bool(t.budget),
                                          -t.device_bytes))

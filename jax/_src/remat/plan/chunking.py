@@ -31,6 +31,7 @@ from typing import NamedTuple
 from jax._src import core
 from jax._src.remat.ir import call_axes
 from jax._src.remat.ir import chunks
+from jax._src.remat.ir.axes import Axis
 from jax._src.remat.model import costs
 from jax._src.remat.model.device import Device
 from jax._src.remat.model.live import Live
@@ -38,7 +39,7 @@ from jax._src.remat.plan import inlining
 from jax._src.remat.plan import plan
 from jax._src.remat.plan import regions
 from jax._src.remat.plan import segments
-from jax._src.remat.plan.links import Links, Setting
+from jax._src.remat.plan.links import Links, Setting, Solved
 from jax._src.remat.plan.nests import Nest
 from jax._src.remat.plan.ways import (
     InSegment, OnItsOwn, Outcome, Search, recomputed_flops)
@@ -66,12 +67,23 @@ def _in_place_of(jaxpr: core.Jaxpr, found: regions.Found, prim: core.Primitive,
   return jaxpr.replace(eqns=[*found.before, eqn, *found.after])
 
 
-def _rewrite(jaxpr: core.Jaxpr, limit: int, device: Device
+def _finder(solved: Solved, jaxpr: core.Jaxpr, device: Device
+            ) -> regions.Finder:
+  def axes_of(eqn: core.JaxprEqn) -> list[Axis]:
+    operands = [(x.aval, isinstance(x, core.Literal)) for x in eqn.invars]
+    return solved.once(("axes", solved.sharing.operation(eqn), *operands),
+                       lambda: call_axes.of(eqn))
+  return solved.once(("finder", jaxpr, device),
+                     lambda: regions.Finder(jaxpr, device, axes_of))
+
+
+def _rewrite(solved: Solved, body: core.Jaxpr, limit: int, device: Device
              ) -> _Rewritten | None:
-  jaxpr, tried, made = regions.flattened(jaxpr), set(), []
+  jaxpr = solved.once(("flat", body), lambda: regions.flattened(body))
+  tried, made = set(), []
   overhead, sliced = 0., device
   for _ in range(_MAX_SEEDS):
-    finder = regions.Finder(jaxpr, device)
+    finder = _finder(solved, jaxpr, device)
     seeds = [v for v in finder.large(limit) if v not in tried]
     if not seeds:
       break
@@ -117,7 +129,7 @@ def _runs(search: Search, links: Links, limit: float) -> list[range]:
 def in_segments(search: Search, links: Links
                 ) -> Iterator[tuple[range, float, InSegment]]:
   """Runs of links with chunked regions, with each way's cost."""
-  device, memo = links.device, search.solved.memo
+  device, solved = links.device, search.solved
   # Powers of four, so that searches for nearby budgets solve the same pieces.
   top = 4 ** max(math.floor(math.log(max(search.peak_bytes, 1), 4)) - 1, 0)
   limits = [top >> i for i in (range(5) if search.thorough else (2, 4))]
@@ -130,9 +142,9 @@ def in_segments(search: Search, links: Links
     seen = set()
     coarse = [max(top, 4 * floor)] * search.thorough
     for limit in dict.fromkeys(max(n, floor) for n in [*coarse, *limits]):
-      if (key := ("chunked", call.body, limit, device)) not in memo:
-        memo[key] = _rewrite(call.body, limit, device)
-      if not (new := memo[key]):
+      new = solved.once(("chunked", call.body, limit, device), functools.partial(
+          _rewrite, solved, call.body, limit, device))
+      if not new:
         continue
       layout = tuple((c.aval, c.axis, c.count) for c in new.chunked)
       if layout in seen:
@@ -149,8 +161,8 @@ def in_segments(search: Search, links: Links
             choice, choice.flops, eqns=eqns, chunked=new.chunked)
 
 
-def with_accumulation(jaxpr: core.Jaxpr, setting: Setting, num_aux: int
-                      ) -> list[core.Jaxpr]:
+def with_accumulation(solved: Solved, jaxpr: core.Jaxpr, setting: Setting,
+                      num_aux: int) -> list[core.Jaxpr]:
   """``jaxpr`` with a region that ends in its loss, for each such region."""
   if all(getattr(a, "shape", None) != () for a in jaxpr.out_avals):
     return []
@@ -158,7 +170,7 @@ def with_accumulation(jaxpr: core.Jaxpr, setting: Setting, num_aux: int
                            or any(getattr(v.aval, "shape", None) == ()
                                   for v in eqn.outvars))
   return [_in_place_of(jaxpr, found, segments.accumulation_p, found=_Ref(found))
-          for found in regions.Finder(jaxpr, setting.device).ending_in_loss(
+          for found in _finder(solved, jaxpr, setting.device).ending_in_loss(
               setting.varied, num_aux)]
 
 
@@ -207,8 +219,9 @@ def of_accumulation(search: Search, eqn: core.JaxprEqn, outer: Setting) -> Nest:
       sum(costs.eqn_cost(e, None) for e in region.jaxpr.eqns) or 1)
 
   def options(count: int) -> Iterator[chain.Option]:
+    # More chunks here are cheaper than chunks inside that are recomputed.
     inner = search._replace(peak_bytes=max(search.peak_bytes - held_bytes, 0),
-                            host_bytes=0)
+                            host_bytes=0, chunks=count == max(counts))
     sliced = setting._replace(device=found.device(device, count))
     chains = [inner.chain(_body(search, region, size), sliced)
               for size in region.sizes(count)]
@@ -234,6 +247,4 @@ def of_accumulation(search: Search, eqn: core.JaxprEqn, outer: Setting) -> Nest:
 
 
 def _body(search: Search, region: chunks.Region, size: int) -> core.Jaxpr:
-  if (key := ("body", region, size)) not in search.solved.memo:
-    search.solved.memo[key] = region.body(size)
-  return search.solved.memo[key]
+  return search.solved.once(("body", region, size), lambda: region.body(size))

@@ -16,11 +16,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 import dataclasses
 import itertools
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -39,6 +39,8 @@ from jax._src.remat.plan.segments import mask
 from jax._src.remat.plan.sharing import Call, Sharing
 from jax._src.util import partition_list
 
+T = TypeVar("T")
+
 _TINY_BYTES = 64  # Such as a key.
 
 
@@ -49,7 +51,13 @@ class Solved:
   sharing: Sharing = dataclasses.field(default_factory=Sharing)
   tradeoffs: dict[Hashable, tradeoff.Tradeoff] = dataclasses.field(
       default_factory=dict)
+  # Its entries refer back to this, so the owner clears it when it is done.
   memo: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
+
+  def once(self, key: Hashable, make: Callable[[], T]) -> T:
+    if key not in self.memo:
+      self.memo[key] = make()
+    return self.memo[key]
 
 
 class Setting(NamedTuple):

@@ -25,7 +25,7 @@ A region that ends in the loss grows backward from the last sum instead.
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 import functools
 import heapq
 import itertools
@@ -116,9 +116,10 @@ def flattened(jaxpr: core.Jaxpr) -> core.Jaxpr:
 
 class Finder:
 
-  def __init__(self, jaxpr: core.Jaxpr, device: Device) -> None:
+  def __init__(self, jaxpr: core.Jaxpr, device: Device,
+               axes_of: Callable[[Eqn], list[Axis]]) -> None:
     self._jaxpr, self._eqns, self._device = jaxpr, jaxpr.eqns, device
-    self._axes = functools.cache(lambda i: call_axes.of(jaxpr.eqns[i]))
+    self._axes = functools.cache(lambda i: axes_of(jaxpr.eqns[i]))
     self._made_at = {v: (i, j) for i, eqn in enumerate(jaxpr.eqns)
                      for j, v in enumerate(eqn.outvars)}
     self._uses: dict[core.Var, list[tuple[int, int]]] = (
@@ -138,10 +139,9 @@ class Finder:
         for group in self._given, self._drawn:
           if big and group.issuperset(big):
             group.update(eqn.outvars)
-
-  def _size(self, v: core.Var) -> int:
-    left_whole = v in self._given or v in self._drawn
-    return 0 if left_whole else self._device.nbytes(v.aval)
+    whole = self._given | self._drawn
+    self._size = functools.cache(
+        lambda v: 0 if v in whole else device.nbytes(v.aval))
 
   def is_product(self, v: core.Var) -> bool:
     return bool(costs.flops(self._eqns[self._made_at[v][0]]))

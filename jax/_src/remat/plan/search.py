@@ -28,7 +28,7 @@ recomputed, and to everything else if nothing fits or much is recomputed.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 import functools
 import itertools
 import math
@@ -47,7 +47,7 @@ from jax._src.remat.plan.links import Links, Setting, Solved
 from jax._src.remat.plan.segments import mask
 from jax._src.remat.plan.tradeoff import Tradeoff
 from jax._src.remat.plan.ways import (
-    InSegment, OnItsOwn, Outcome, Search, recomputed_flops)
+    Chain, InSegment, OnItsOwn, Outcome, Search, recomputed_flops)
 from jax._src.remat.solve import chain
 
 _SHORT_RUN = 4
@@ -74,9 +74,17 @@ def best_plan(jaxpr: core.Jaxpr, setting: Setting, solved: Solved,
     return eased._replace(options=[o.detail for o in eased.options],
                           peak=max(path.peak, eased.peak))
 
+  found_for: dict[Hashable, tuple[Chain, chain.Path]] = {}
+  def followed(links: Chain, program: core.Jaxpr) -> tuple[Chain, chain.Path]:
+    # A wider search often adds no option.
+    key = program, *(tuple((o.span, o.kept, o.peak, o.cost, o.host) for o in row)
+                     for row in links.options)
+    if key not in found_for:
+      found_for[key] = links, cheapest(links.options)
+    return found_for[key]
+
   def best(search: Search, programs: Sequence[core.Jaxpr]) -> tuple:
-    chains = [search.chain(program, setting) for program in programs]
-    return min(((c, cheapest(c.options)) for c in chains),
+    return min((followed(search.chain(p, setting), p) for p in programs),
                key=lambda pair: (max(pair[1].peak, peak_bytes), pair[1].cost))
 
   search = Search(solved, peak_bytes, host_bytes, False, False, _Chain)
@@ -84,13 +92,13 @@ def best_plan(jaxpr: core.Jaxpr, setting: Setting, solved: Solved,
   found, path = best(search, programs)
   if chunks and (path.peak > peak_bytes or recomputed_flops(path)):
     search = search._replace(chunks=True)
-    programs += chunking.with_accumulation(jaxpr, setting, num_aux)
+    programs += solved.once(
+        ("accumulation", jaxpr, setting, num_aux),
+        lambda: chunking.with_accumulation(solved, jaxpr, setting, num_aux))
     found, path = best(search, programs)
   if path.peak > peak_bytes or path.cost > _MUCH * found.forward_cost:
     found, path = best(search._replace(thorough=True), programs)
-  plan = found.follow(path.options)
-  solved.memo.clear()
-  return plan
+  return found.follow(path.options)
 
 
 def _after(held: Footprint, link: Tradeoff, handed_on: int
@@ -108,11 +116,9 @@ class _Chain:
 
   def __init__(self, search: Search, jaxpr: core.Jaxpr, setting: Setting
                ) -> None:
-    memo = search.solved.memo
-    if (jaxpr, setting) not in memo:
-      memo[jaxpr, setting] = Links(search.solved, jaxpr, setting)
-    self._search, self._links = search, memo[jaxpr, setting]
-    links: Links = self._links
+    links = search.solved.once((jaxpr, setting),
+                               lambda: Links(search.solved, jaxpr, setting))
+    self._search, self._links = search, links
     self._handed_on = functools.cache(
         lambda run: sum(nbytes for _, nbytes in links.handed_on(run)))
     self._estimate = functools.cache(lambda choice: choice.peak.estimate)
@@ -169,9 +175,7 @@ class _Chain:
     solved = self._search.solved
     key = (self._search, solved.sharing.operation(eqn),
            setting._replace(given=()))
-    if key not in solved.memo:
-      solved.memo[key] = options_of(self._search, eqn, setting)
-    return solved.memo[key]
+    return solved.once(key, lambda: options_of(self._search, eqn, setting))
 
   def _as_written(self, i: int) -> chain.Option:
     link, run = self._links.all[i], range(i, i + 1)
@@ -224,8 +228,8 @@ class _Chain:
 
   def _recomputed_together(self, first: int) -> Iterator[chain.Option]:
     """Several links that are recomputed as one keep nothing between them."""
-    every, after = self._links.all, self._search.solved.memo.setdefault(
-        "after", functools.cache(_after))  # Layers repeat.
+    every, after = self._links.all, self._search.solved.once(
+        "after", lambda: functools.cache(_after))  # Layers repeat.
     platform = self._links.device.platform
     held = Footprint(platform.in_loop() if self._links.setting.in_loop
                      else platform)

@@ -95,9 +95,19 @@ class Sharing:
                         (fingerprint.shape, len(operands))))
     return calls
 
+  def first_trace(self, jaxpr: core.Jaxpr) -> core.Jaxpr:
+    """An earlier trace of the same function if there is one, or ``jaxpr``."""
+    self._seen.append(jaxpr)
+    fingerprint, literals = self._walk(jaxpr, jaxpr.all_invars)
+    key = (fingerprint, *map(_literal, literals), *map(id, jaxpr.consts),
+           *(eqn.source_info.name_stack for eqn in jaxpr.eqns),
+           jaxpr.debug_info.func_src_info)
+    return self._bodies.setdefault(key, jaxpr)
+
   def operation(self, eqn: core.JaxprEqn) -> Fingerprint:
     """The fingerprint of what ``eqn`` does to its operands."""
     if eqn.primitive.name.startswith(("custom_", "call_hi_primitive")):
+      self._seen.append(eqn)
       return self._operation(eqn)  # Its parameters are new at every call.
     key = eqn.primitive, eqn.ctx, *eqn.params.items()
     if (known := self._operations.get(key)) is None:
@@ -155,7 +165,9 @@ class Sharing:
     if name == "out_trees" and eqn.primitive.name == "custom_vjp_call":
       return None  # It only reports what the forward rule returned.
     if name == "_prim":
-      meaning.append(id(x))
+      walked = {k for k, v in x.params.items() if isinstance(v, core.Jaxpr)}
+      rest = {k: v for k, v in vars(x).items() if k not in {"params", *walked}}
+      meaning.append(statics.fingerprint(rest, anchors=[]) or id(x))
       return type(x), *(self._param(eqn, name, j, meaning)
                         for j in jaxprs.called(eqn))
     return x

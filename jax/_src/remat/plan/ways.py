@@ -83,10 +83,8 @@ class Search(NamedTuple):
   make_chain: Callable[[Search, core.Jaxpr, Setting], Chain]
 
   def chain(self, jaxpr: core.Jaxpr, setting: Setting) -> Chain:
-    key, memo = (self, jaxpr, setting), self.solved.memo
-    if key not in memo:
-      memo[key] = self.make_chain(self, jaxpr, setting)
-    return memo[key]
+    return self.solved.once((self, jaxpr, setting),
+                            lambda: self.make_chain(self, jaxpr, setting))
 
 
 def recomputed_flops(path: chain.Path) -> int:
