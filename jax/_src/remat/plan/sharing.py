@@ -29,6 +29,7 @@ from jax._src import util
 from jax._src.lax.control_flow import checkpointed_mark
 from jax._src.remat.ir import jaxprs
 from jax._src.remat.ir import statics
+from jax._src.remat.ir.staged_rule import StagedRule
 from jax._src.remat.plan import inlining
 from jax._src.remat.plan import segments
 from jax._src.source_info_util import NameStack, SourceInfo
@@ -184,7 +185,7 @@ def _rule(x: Any) -> Hashable:
   Each call of a function with a custom derivative wraps its rules anew.
   """
   if isinstance(x, lu.WrappedFun):
-    rule = getattr(x.f, "_staged_rule", x.f)
+    rule = x.f.source if isinstance(x.f, StagedRule) else x.f
     return _rule(rule), _rule(x.transforms), _rule(x.params)
   if isinstance(x, util.Unhashable):
     return _rule(x.val)
