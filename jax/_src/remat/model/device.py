@@ -37,6 +37,7 @@ from jax._src.remat.ir import calls
 from jax._src.remat.ir import jaxprs
 from jax._src.remat.ir.sizes import bytes_per_device
 from jax._src.remat.model.platforms import Platform
+from jax._src.util import weakref_lru_cache
 
 # For each mesh axis that a value is split over: its dimension, and how often.
 _Layout = dict[Hashable, tuple[int, int]]
@@ -101,12 +102,19 @@ def running(platform: Platform, jaxpr: core.Jaxpr,
             shardings: Sequence[Any] = ()) -> Device:
   """One of the devices that run ``jaxpr``, given its arguments' shardings."""
   args = [*map(_layout, shardings)] or [{}] * len(jaxpr.invars)
-  if not any(args) and not any(e.primitive.name == "sharding_constraint"
-                               for e in jaxprs.all_eqns(jaxpr)):
+  if not any(args) and not _has_constraint(jaxpr):
     return Device(platform)
   table: dict[Hashable, Splits] = {}
   _spread(jaxpr, args, table)
   return Device(platform, frozenset(table.items()))
+
+
+@weakref_lru_cache(trace_context_in_key=False)
+def _has_constraint(jaxpr: core.Jaxpr) -> bool:
+  return any(eqn.primitive.name == "sharding_constraint"
+             or eqn.primitive.name in calls.CALLS
+             and any(map(_has_constraint, jaxprs.called(eqn)))
+             for eqn in jaxpr.eqns)
 
 
 def _layout(sharding: Any) -> _Layout:

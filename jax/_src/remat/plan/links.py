@@ -197,13 +197,16 @@ class Links:
   def flat(self, runs: Sequence[range]
            ) -> Iterator[tuple[list[core.JaxprEqn], Call]]:
     """Each run as one call of its own equations, after slices of its inputs."""
-    parts = [_split_off_slices(
+    parts = {run: _split_off_slices(
         self.jaxpr.eqns[self._starts[run[0]]:self._stops[run[-1]]])
-             for run in runs]
-    pieces = [self._cuts.piece(eqns, self._stops[run[-1]])
-              for (eqns, _), run in zip(parts, runs)]
-    return zip([slices for _, slices in parts],
-               self.solved.sharing.calls(pieces, self.jaxpr))
+             for run in runs if len(run) > 1}
+    calls = dict(zip(parts, self.solved.sharing.calls(
+        [self._cuts.piece(eqns, self._stops[run[-1]])
+         for run, (eqns, _) in parts.items()], self.jaxpr)))
+    for run in runs:
+      link = self.all[run[0]]
+      yield (parts[run][1], calls[run]) if run in parts else (link.eqns[:-1],
+                                                              link.call)
 
   def joined(self, runs: Sequence[range], eqns: Sequence[list[core.JaxprEqn]]
              ) -> Iterator[tuple[list[core.JaxprEqn], Call]]:

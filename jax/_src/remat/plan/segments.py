@@ -22,6 +22,7 @@ from collections.abc import Sequence
 import dataclasses
 import functools
 import itertools
+import math
 
 import numpy as np
 
@@ -90,8 +91,8 @@ def is_worth_inlining(eqn: core.JaxprEqn) -> bool:
 
 def is_nest(eqn: core.JaxprEqn) -> bool:
   """Whether ``eqn`` is a link of its own, and not part of a piece."""
-  if costs.is_fusible(eqn.primitive):
-    return False
+  if eqn.primitive.name not in calls.CALLS:
+    return eqn.primitive is accumulation_p
   eqn = pe.as_policies_see(eqn)
   bodies = jaxprs.bodies(eqn)
   return _stands_alone(eqn) or (
@@ -202,10 +203,10 @@ class Cuts:
     # The last of the narrowest places between each two heavy equations.
     gaps = [stop - int(np.argmin(width[start + 1:stop + 1][::-1]))
             for start, stop in itertools.pairwise(heavy)]
-    widths, floors = width[gaps], _passing_over(gaps, *values)
+    widths, floors = width[gaps].tolist(), _passing_over(gaps, *values).tolist()
     def is_narrow(i: int) -> bool:
       sides = widths[max(i - _NEIGHBORS, 0):i], widths[i + 1:i + 1 + _NEIGHBORS]
-      least = [side.min(initial=np.inf) for side in sides]
+      least = [min(side, default=math.inf) for side in sides]
       # Where widths shrink along the model, only one side is comparable.
       whole = all(len(side) == _NEIGHBORS for side in sides)
       return widths[i] - floors[i] <= _TOLERANCE * (

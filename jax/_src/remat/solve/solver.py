@@ -86,9 +86,12 @@ class Cut(NamedTuple):
 
 def _matrix(problem: Problem, data: Any, rows: Any, columns: Any) -> Any:
   from scipy import sparse  # Too slow to import along with JAX.
+  # SciPy takes several times as long to get here from coordinates.
+  n, order = problem.source + 2, np.lexsort((columns, rows))
+  starts = np.searchsorted(rows[order], np.arange(n + 1))
   return sparse.csr_array(
-      (data, (rows.astype(np.int32), columns.astype(np.int32))),
-      shape=(problem.source + 2,) * 2)
+      (data[order], columns[order].astype(np.int32), starts.astype(np.int32)),
+      shape=(n, n))
 
 
 def _reachable(problem: Problem, matrix: Any) -> np.ndarray:
