@@ -26,7 +26,8 @@ import numpy as np
 import jax
 from jax import lax
 from jax._src import test_util as jtu
-from jax.ad_checkpoint import fit_memory
+from jax._src.remat.plan import search
+from jax.ad_checkpoint import checkpoint_name, fit_memory
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec as P
 
@@ -184,6 +185,33 @@ class FitMemoryTest(jtu.JaxTestCase):
     jax.effects_barrier()
     self.assertBetween(len(first), 1, 5)
     self.assertEqual((later, ticks, ws[0].is_deleted()), ([], [2, 2], True))
+
+  @jtu.thread_unsafe_test()
+  def test_later_budgets_reuse_the_first_search(self):
+    def named(w, x):
+      return checkpoint_name(jax.nn.relu(block(w, x)), "out")
+    def step(ws, x):  # Its function, and so its jaxpr, is new in every trace.
+      return jax.grad(lambda ws: loss(ws, x, named))(ws)
+    patch = lambda name: absltest.mock.patch.object(
+        search, name, wraps=getattr(search, name))
+    with patch("best_plan") as plans, patch("Links") as links:
+      fit_memory(jax.jit(step), "5 MiB", chunk=False).lower(WS, X)
+    self.assertGreater(plans.call_count, 1)
+    self.assertEqual(links.call_count, 1)
+
+  @parameterized.parameters("literal", "constant", "rule")
+  def test_gradients_that_look_alike_are_kept_apart(self, differs):
+    def scaled(n, x):
+      if differs == "rule":
+        f = jax.custom_jvp(lambda x: x)
+        f.defjvp(lambda p, t: (p[0], n * t[0]))
+        return f(x)
+      return x * n if differs == "literal" else lax.map(
+          lambda row: row * np.full(16, n, np.float32), x)
+    plain = jax.jit(lambda ws, x: [jax.grad(loss)(
+        ws[:2], x, lambda w, x, n=n: scaled(n, block(w, x))) for n in (2., 3.)])
+    fitted = fit_memory(plain, 0.7 * needs(plain, WS, X))
+    self.assertSameResults(fitted(WS, X), plain(WS, X))
 
   def test_automatic_sharding_on_shapes(self):
     sharding = NamedSharding(jtu.create_mesh((2,), ("i",)), P("i"))

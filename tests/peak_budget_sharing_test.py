@@ -21,9 +21,11 @@ import numpy as np
 
 import jax
 from jax import lax
+from jax._src import hijax
 from jax._src import test_util as jtu
 from jax._src.remat.ir import jaxprs
 from jax._src.remat.plan import tradeoff
+from jax.ad_checkpoint import checkpoint_name
 import jax.numpy as jnp
 
 jax.config.parse_flags_with_absl()
@@ -76,6 +78,22 @@ def closure_in_gradient(n, x):
   return jax.custom_gradient(lambda x: (x, lambda ct: n * ct))(x)
 
 
+class ScaleTangent(hijax.HiPrim):
+
+  def __init__(self, aval, scale):
+    self.in_avals, self.out_aval, self.params = (aval,), aval, dict(scale=scale)
+    super().__init__()
+
+  def expand(self, x):
+    return x
+
+  def jvp(self, primals, tangents):
+    return self(*primals), self.scale * tangents[0]
+
+  lin, linearized = hijax.linearize_from_jvp
+  vjp_fwd, vjp_bwd_retval = hijax.vjp_from_jvp
+
+
 # Each is `f(n, x)`: layers with another `n` differ in that alone.
 ALIKE = dict(
     literal=lambda n, x: x * n,
@@ -84,6 +102,8 @@ ALIKE = dict(
         jax.random.fold_in(jax.random.key(0, impl="rbg"), n)),
     relu=lambda n, x: jax.nn.relu(x),
     batched_relu=lambda n, x: jax.vmap(jax.nn.relu)(x),
+    named=lambda n, x: checkpoint_name(x, "hidden"),
+    same_primitive=lambda n, x: ScaleTangent(jax.typeof(x), 2.)(x),
     same_jvp=lambda n, x: scale_tangent(2., x),
     same_vjp=lambda n, x: scale_cotangent(2., x),
     same_loop=lambda n, x: lax.scan(
@@ -94,6 +114,7 @@ UNLIKE = dict(
     in_jit=lambda n, x: jax.jit(lambda x: x * n)(x),
     in_loop=lambda n, x: lax.map(lambda row: row * n, x),
     in_branch=lambda n, x: lax.cond(x[0, 0] < 9, lambda: x * n, lambda: x),
+    primitive=lambda n, x: ScaleTangent(jax.typeof(x), n)(x),
     static_jvp=scale_tangent, static_vjp=scale_cotangent,
     array_jvp=lambda n, x: scale_tangent(np.full(32, n, np.float32), x),
     closure_in_jvp=closure_in_jvp, closure_in_jvps=closure_in_jvps,
