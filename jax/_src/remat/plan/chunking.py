@@ -134,6 +134,8 @@ def in_segments(search: Search, links: Links
   top = 4 ** max(math.floor(math.log(max(search.peak_bytes, 1), 4)) - 1, 0)
   limits = [top >> i for i in (range(5) if search.thorough else (2, 4))]
   runs = _runs(search, links, limits[-1])
+  least = [link.tradeoff.choices[0].peak.estimate if link.tradeoff else 0
+           for link in links.all]  # Of each link alone.
   for run, (slices, call) in zip(runs, links.flat(runs)):
     # Slices smaller than what enters and leaves the run would gain little.
     floor = max([1, *(device.nbytes(x.aval)
@@ -141,7 +143,7 @@ def in_segments(search: Search, links: Links
                       if isinstance(x, core.Var) and x not in links.given)])
     seen = set()
     coarse = [max(top, 4 * floor)] * search.thorough
-    for limit in dict.fromkeys(max(n, floor) for n in [*coarse, *limits]):
+    for limit in sorted({max(n, floor) for n in [*coarse, *limits]}):
       new = solved.once(("chunked", call.body, limit, device), functools.partial(
           _rewrite, solved, call.body, limit, device))
       if not new:
@@ -159,6 +161,11 @@ def in_segments(search: Search, links: Links
       for choice in found.choices:
         yield run, choice.cost + overhead, InSegment(
             choice, choice.flops, eqns=eqns, chunked=new.chunked)
+      peak = found.choices[0].peak.estimate
+      if len(run) == 1:
+        least[run[0]] = min(least[run[0]], peak)
+      elif peak > max(search.peak_bytes, *least[run.start:run.stop]):
+        break  # Joining these links is of no use, and less so in larger chunks.
 
 
 def with_accumulation(solved: Solved, jaxpr: core.Jaxpr, setting: Setting,
