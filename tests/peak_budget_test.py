@@ -409,7 +409,17 @@ class PeakBudgetTest(jtu.JaxTestCase):
 
 @jtu.with_config(jax_remat3=True)
 class PeakBudgetRemat3Test(PeakBudgetTest):
-  pass
+
+  def test_budget_that_cannot_apply_is_not_silent(self):
+    def through_own_ref(x):
+      ref = jax.new_ref(jnp.zeros_like(x))
+      ref[...] = jnp.sin(x)
+      return jnp.exp(ref[...])
+    with self.assertWarnsRegex(UserWarning, "peak_bytes.*was not applied"):
+      got = step(within(AMPLE, through_own_ref))(X)
+    self.assertAllClose(got, step(through_own_ref)(X))
+    with self.assertRaisesRegex(ValueError, "its own ref"):
+      step(within(AMPLE, lambda x: through_own_ref(x) @ x.T))(X)
 
 
 if __name__ == "__main__":

@@ -128,7 +128,7 @@ def evaluate(program, derivative, per_example, remat3, fit=0, *, plain, dtype):
   try:
     with (jax.enable_x64(dtype == "float64"), warnings.catch_warnings(),
           _small_values_matter()):
-      warnings.filterwarnings("ignore", ".*peak_bytes")
+      warnings.filterwarnings("ignore", ".*(peak_bytes|was not applied)")
       step = jax.jit(main, compiler_options=_FAST)
       operands = *args, ts, np.zeros((), dtype), jax.random.key(0)
       if fit and not plain:

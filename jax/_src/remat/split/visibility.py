@@ -24,6 +24,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
+import warnings
 
 from jax._src import core
 from jax._src import hijax
@@ -46,6 +47,15 @@ def needs_differentiated_split(jaxpr: core.Jaxpr,
       _hides_saved_value(eqn, policy) for eqn in eqns):
     return False
   return _can_split(jaxpr, eqns, nonzeros)
+
+
+def warn_if_budget(policy: policies.PolicyFn | None) -> None:
+  """For a function that remat3's forward trace has recomputed whole."""
+  if policies.is_budget(policy):
+    warnings.warn(
+        f"{policy!r} was not applied, and everything is recomputed. Under "
+        "jax_remat3, the function must not use `defremat`, a hijax primitive "
+        "without a `jvp`, or its own ref to differentiated values.")
 
 
 def forward_over_custom_vjp(jaxpr: core.Jaxpr, primals: Sequence[Any],
