@@ -25,10 +25,13 @@ policies = jax.checkpoint_policies
 
 def compare(title: str, cases: dict[str, Callable], rounds: int = 3) -> None:
   jax.clear_caches()  # A large heap would slow this comparison's collections.
-  seconds = measure.best_seconds(cases, rounds, time.process_time)
-  first = next(iter(seconds.values()))
-  print(f"{title}:", "; ".join(f"{name} {s:.2f} s ({s / first:.2f})"
-                               for name, s in seconds.items()), flush=True)
+  times = measure.seconds(cases, rounds, time.process_time)
+  first = next(iter(times.values()))
+  # A short case's best round misses the garbage collections that it causes.
+  print(f"{title}:", "; ".join(
+      f"{name} {min(t):.2f} s ({min(t) / min(first):.2f} at best, "
+      f"{sum(t) / sum(first):.2f} in all)" for name, t in times.items()),
+        flush=True)
 
 
 def trace(model: Model, policy: Any = None, jit_blocks: bool = False) -> None:
