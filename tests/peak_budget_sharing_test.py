@@ -193,6 +193,16 @@ class SharingTest(jtu.JaxTestCase):
                  for eqn in jaxprs.all_eqns(self.trace(name, depth, policy)))
     self.assertLess(distinct_products(24), 24)
 
+  def test_linear_part_is_split_again_for_other_unknowns(self):
+    def transposed(wrap):
+      def tangent(x):  # Linear in what was a primal when it was first split.
+        f = wrap(lambda ups: sum(x @ jnp.tanh(up) @ jnp.sin(up.T) for up in ups))
+        return jax.linearize(f, weights(3))[1](weights(3)[::-1])
+      return jax.jit(jax.linear_transpose(tangent, X))(X)
+    self.assertAllClose(
+        transposed(functools.partial(jax.checkpoint, policy=AMPLE)),
+        transposed(lambda f: f), rtol=1e-4, atol=1e-4)
+
   def test_layers_keep_their_names(self):
     def model(ups, x):
       for i, up in enumerate(ups):

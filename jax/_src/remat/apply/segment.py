@@ -86,6 +86,16 @@ def _marked_call(jaxpr: core.Jaxpr, unknowns: tuple[bool, ...], fates: Fates
   return saving.marked(graph, set(np.flatnonzero(cut.saved).tolist()))
 
 
+class _Inputs(frozenset[core.Var]):
+  """Partial evaluation has nothing to do if just these inputs are unknown.
+
+  A transformation that would undo that, such as a JVP, also makes new inputs.
+  """
+
+  def __repr__(self) -> str:
+    return f"<{len(self)} inputs>"
+
+
 @weakref_lru_cache
 def _linear_last(jaxpr: core.Jaxpr, unknowns: tuple[bool, ...]
                  ) -> tuple[core.Jaxpr, list[bool]]:
@@ -96,9 +106,11 @@ def _linear_last(jaxpr: core.Jaxpr, unknowns: tuple[bool, ...]
     return jaxpr.replace(), unknowns_out
   primals, tangents = partition_list(unknowns, jaxpr.invars)
   def call(body: core.Jaxpr, invars: list[core.Var]) -> core.JaxprEqn:
+    linear_in = _Inputs(itertools.compress(
+        body.invars, segments.mask(invars, set(tangents))))
     return core.new_jaxpr_eqn(
         invars, [core.Var(a) for a in body.out_avals], core.eval_jaxpr_p,
-        dict(call_jaxpr=body), core.no_effects)
+        dict(call_jaxpr=body, split_for=linear_in), core.no_effects)
   first = call(primal, primals)
   results, residuals = split_list(first.outvars,
                                   [len(first.outvars) - len(res_avals)])
