@@ -196,7 +196,7 @@ class SharingTest(jtu.JaxTestCase):
   def test_linear_part_is_split_again_for_other_unknowns(self):
     def transposed(wrap):
       def tangent(x):  # Linear in what was a primal when it was first split.
-        f = wrap(lambda ups: sum(x @ jnp.tanh(up) @ jnp.sin(up.T) for up in ups))
+        f = wrap(lambda ups: sum(x @ jnp.tanh(u) @ jnp.sin(u.T) for u in ups))
         return jax.linearize(f, weights(3))[1](weights(3)[::-1])
       return jax.jit(jax.linear_transpose(tangent, X))(X)
     self.assertAllClose(

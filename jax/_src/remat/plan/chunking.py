@@ -144,8 +144,9 @@ def in_segments(search: Search, links: Links
     seen = set()
     coarse = [max(top, 4 * floor)] * search.thorough
     for limit in sorted({max(n, floor) for n in [*coarse, *limits]}):
-      new = solved.once(("chunked", call.body, limit, device), functools.partial(
-          _rewrite, solved, call.body, limit, device))
+      new = solved.once(
+          ("chunked", call.body, limit, device),
+          functools.partial(_rewrite, solved, call.body, limit, device))
       if not new:
         continue
       layout = tuple((c.aval, c.axis, c.count) for c in new.chunked)

@@ -204,9 +204,10 @@ class Links:
         [self._cuts.piece(eqns, self._stops[run[-1]])
          for run, (eqns, _) in parts.items()], self.jaxpr)))
     for run in runs:
-      link = self.all[run[0]]
-      yield (parts[run][1], calls[run]) if run in parts else (link.eqns[:-1],
-                                                              link.call)
+      if run in parts:
+        yield parts[run][1], calls[run]
+      else:
+        yield self.all[run[0]].eqns[:-1], self.all[run[0]].call
 
   def joined(self, runs: Sequence[range], eqns: Sequence[list[core.JaxprEqn]]
              ) -> Iterator[tuple[list[core.JaxprEqn], Call]]:

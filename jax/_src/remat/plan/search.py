@@ -74,17 +74,17 @@ def best_plan(jaxpr: core.Jaxpr, setting: Setting, solved: Solved,
     return eased._replace(options=[o.detail for o in eased.options],
                           peak=max(path.peak, eased.peak))
 
-  found_for: dict[Hashable, tuple[Chain, chain.Path]] = {}
-  def followed(links: Chain, program: core.Jaxpr) -> tuple[Chain, chain.Path]:
-    # A wider search often adds no option.
-    key = program, *(tuple((o.span, o.kept, o.peak, o.cost, o.host) for o in row)
-                     for row in links.options)
-    if key not in found_for:
-      found_for[key] = links, cheapest(links.options)
-    return found_for[key]
+  known: dict[Hashable, tuple[Chain, chain.Path]] = {}
+  def best_of(search: Search, program: core.Jaxpr) -> tuple[Chain, chain.Path]:
+    found = search.chain(program, setting)
+    figures = (tuple((o.span, o.kept, o.peak, o.cost, o.host) for o in row)
+               for row in found.options)
+    if (key := (program, *figures)) not in known:  # Widening may add nothing.
+      known[key] = found, cheapest(found.options)
+    return known[key]
 
   def best(search: Search, programs: Sequence[core.Jaxpr]) -> tuple:
-    return min((followed(search.chain(p, setting), p) for p in programs),
+    return min((best_of(search, program) for program in programs),
                key=lambda pair: (max(pair[1].peak, peak_bytes), pair[1].cost))
 
   search = Search(solved, peak_bytes, host_bytes, False, False, _Chain)
@@ -136,7 +136,7 @@ class _Chain:
     if link.nest and inlining.offloads(link.nest):
       yield self._as_written(i)
       return
-    if nest := self._nest(i):
+    if link.nest and (nest := self._nest(link.nest)):
       # The gradients of operands that are not the function's own arguments.
       outside = self._links.cotangents(i) + self._links.device.total(
           x for x in link.call.invars if isinstance(x, core.Var)
@@ -157,10 +157,8 @@ class _Chain:
                                choice.cost, InSegment(choice, choice.flops))
     yield from self._recomputed_together(i)
 
-  def _nest(self, i: int) -> nests.Nest | None:
+  def _nest(self, eqn: core.JaxprEqn) -> nests.Nest | None:
     links = self._links
-    if (eqn := links.all[i].nest) is None:
-      return None
     operands = jaxprs.operands(eqn)
     setting = links.setting._replace(varied=mask(operands, links.varied),
                                      given=mask(operands, links.given))
@@ -179,6 +177,7 @@ class _Chain:
 
   def _as_written(self, i: int) -> chain.Option:
     link, run = self._links.all[i], range(i, i + 1)
+    assert link.tradeoff
     choice = link.tradeoff.choices[0]
     unread = {x for x in itertools.compress(link.call.invars,
                                             link.tradeoff.unread)
@@ -212,7 +211,7 @@ class _Chain:
     if not self._search.host_bytes:
       return
     # The work of its own pass hides a transfer, which then costs little.
-    solved = [links.all[i].tradeoff for i in run]
+    solved = [t for i in run if (t := links.all[i].tradeoff)]
     hidden = (sum(t.default_cost for t in solved)
               / links.device.platform.host_cost)
     price = 1e-3 * sum(t.forward_cost for t in solved) / (hidden or 1)

@@ -55,7 +55,8 @@ def warn_if_budget(policy: policies.PolicyFn | None) -> None:
     warnings.warn(
         f"{policy!r} was not applied, and everything is recomputed. Under "
         "jax_remat3, the function must not use `defremat`, a hijax primitive "
-        "without a `jvp`, or its own ref to differentiated values.")
+        "without a `jvp`, or its own ref to differentiated values.",
+        stacklevel=2)
 
 
 def forward_over_custom_vjp(jaxpr: core.Jaxpr, primals: Sequence[Any],
