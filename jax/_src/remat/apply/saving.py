@@ -34,6 +34,7 @@ from jax._src.remat import policies
 from jax._src.remat.ir import jaxprs
 from jax._src.remat.model import problem
 from jax._src.remat.model.graph import Graph, Scope
+from jax._src.remat.split import visibility
 
 
 class WholePolicy(policies.Policy):
@@ -45,9 +46,7 @@ class WholePolicy(policies.Policy):
     raise ValueError(
         f"{self!r} plans a whole function, so it cannot be asked about one "
         "equation. Pass it directly as `policy=`, not from inside another "
-        "policy. Under jax_remat3, the function must not use `defremat`, a "
-        "hijax primitive without a `jvp`, or its own ref to differentiated "
-        "values.")
+        "policy. " + visibility.WHAT_A_SPLIT_NEEDS)
 
   def before_split(self, jaxpr: core.Jaxpr, unknowns: tuple[bool, ...]
                    ) -> tuple[core.Jaxpr, policies.PolicyFn]:

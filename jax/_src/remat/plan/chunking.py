@@ -15,9 +15,9 @@
 """The options that run large values in chunks.
 
 Within a run of links, each value over some limit gets a region, whose chunks
-are recomputed one at a time. A few limits are tried, from a share of the
-budget down. A region that ends in the loss is planned inside, as a function of
-its own, for a few numbers of chunks.
+are recomputed one at a time. A few limits are tried, up to a share of the
+budget. A region that ends in the loss is planned inside, as a function of its
+own, for a few numbers of chunks.
 """
 
 from __future__ import annotations

@@ -20,7 +20,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 import dataclasses
 import itertools
 import math
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -39,8 +39,6 @@ from jax._src.remat.plan.segments import mask
 from jax._src.remat.plan.sharing import Call, Sharing
 from jax._src.util import partition_list
 
-T = TypeVar("T")
-
 _TINY_BYTES = 64  # Such as a key.
 
 
@@ -54,7 +52,7 @@ class Solved:
   # Its entries refer back to this, so the owner clears it when it is done.
   memo: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
 
-  def once(self, key: Hashable, make: Callable[[], T]) -> T:
+  def once[T](self, key: Hashable, make: Callable[[], T]) -> T:
     if key not in self.memo:
       self.memo[key] = make()
     return self.memo[key]

@@ -99,10 +99,8 @@ class Sharing:
   def first_trace(self, jaxpr: core.Jaxpr) -> core.Jaxpr:
     """An earlier trace of the same function if there is one, or ``jaxpr``."""
     self._seen.append(jaxpr)
-    fingerprint, literals = self._walk(jaxpr, jaxpr.all_invars)
-    key = (fingerprint, *map(_literal, literals), *map(id, jaxpr.consts),
-           *(eqn.source_info.name_stack for eqn in jaxpr.eqns),
-           jaxpr.debug_info.func_src_info)
+    key = (self._whole(jaxpr), jaxpr.debug_info.func_src_info,
+           *(eqn.source_info.name_stack for eqn in jaxpr.eqns))
     return self._bodies.setdefault(key, jaxpr)
 
   def operation(self, eqn: core.JaxprEqn) -> Fingerprint:
@@ -149,13 +147,17 @@ class Sharing:
     return self._fingerprint((tuple(op.shape for op in operations), *shape),
                              [op.meaning for op in operations]), literals
 
+  def _whole(self, jaxpr: core.Jaxpr) -> tuple[Fingerprint, Hashable]:
+    """Its fingerprint, and a key for its literals and constants."""
+    fingerprint, literals = self._walk(jaxpr, jaxpr.all_invars)
+    return fingerprint, (*map(_literal, literals), *map(id, jaxpr.consts))
+
   def _param(self, eqn: core.JaxprEqn, name: str, x: Any,
              meaning: list[Hashable]) -> Hashable:
     """The part of ``x`` that is shape. The rest is added to ``meaning``."""
     if isinstance(x, core.Jaxpr):
-      fingerprint, literals = self._walk(x, x.all_invars)
-      meaning.append(
-          (fingerprint, *map(_literal, literals), *map(id, x.consts)))
+      fingerprint, values = self._whole(x)
+      meaning.append((fingerprint, values))
       mark = checkpointed_mark.find(x)
       return (fingerprint.shape, mark) if mark else fingerprint.shape
     if isinstance(x, tuple) and x and isinstance(x[0], core.Jaxpr):

@@ -35,6 +35,10 @@ from jax._src.remat import policies
 from jax._src.remat.ir import jaxprs
 from jax._src.util import weakref_lru_cache
 
+WHAT_A_SPLIT_NEEDS = (
+    "Under jax_remat3, the function must not use `defremat`, a hijax primitive "
+    "without a `jvp`, or its own ref to differentiated values.")
+
 
 @weakref_lru_cache
 def needs_differentiated_split(jaxpr: core.Jaxpr,
@@ -53,10 +57,8 @@ def warn_if_budget(policy: policies.PolicyFn | None) -> None:
   """For a function that remat3's forward trace has recomputed whole."""
   if policies.is_budget(policy):
     warnings.warn(
-        f"{policy!r} was not applied, and everything is recomputed. Under "
-        "jax_remat3, the function must not use `defremat`, a hijax primitive "
-        "without a `jvp`, or its own ref to differentiated values.",
-        stacklevel=2)
+        f"{policy!r} was not applied, and everything is recomputed. "
+        + WHAT_A_SPLIT_NEEDS, stacklevel=2)
 
 
 def forward_over_custom_vjp(jaxpr: core.Jaxpr, primals: Sequence[Any],
