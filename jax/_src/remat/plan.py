@@ -93,7 +93,7 @@ class Checkpoints(Step):
 
 @dataclasses.dataclass(frozen=True)
 class Tie(Step):
-  """Keeps a compiler from reordering a weight gradient's operands early."""
+  """Keeps a CPU from making zeros, or a weight gradient's operands, early."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,7 @@
 # See the License for the specific language governing permissions and
 # limitations under the License.
 
-"""Lets a loop write its result over the donated argument that it reads.
+"""Lets a loop write its result over the donated argument or carry it reads.
 
 A compiler does that only for a carry. The old rows have to be read from that
 carry too, or it makes a copy.
@@ -20,11 +20,16 @@ carry too, or it makes a copy.
 
 from __future__ import annotations
 
-from jax._src.remat.program.graph import Carry, Frame, Loop, Op, Program, Value
+from jax._src.remat.program.graph import (
+    Carry, Frame, Loop, Op, Program, Value, frame_of)
 from jax._src.remat.rewrite import slices
 
 
 def in_place(program: Program, frame: Frame) -> Program:
+  program = program.with_ops([
+      op.replace(bodies=[in_place(body, frame_of(op, i))
+                         for i, body in enumerate(op.bodies)])
+      if op.bodies else op for op in program.ops])
   over: dict[Op, dict[Value, Value]] = {}
   for i, j in frame.overwrites:
     old, new = program.inputs[i], program.outputs[j]

@@ -154,6 +154,17 @@ def combine(op: Op, total: Any, part: Any) -> Any:
 
 
 @_own
+def leading(op: Op, leader: Any, old: Any, new: Any, index: Any) -> Any:
+  """The first chunk that holds the maximum so far."""
+  return jnp.where(new == old, leader, index)
+
+
+@_own
+def if_leading(op: Op, part: Any, whole: Any, leader: Any, index: Any) -> Any:
+  return jnp.where((leader == index) & ~jnp.isnan(whole), part, whole)
+
+
+@_own
 def remat_transfer(op: Op, x: Any) -> Any:
   return transfer.transfer(x, op.outputs[0].aval.memory_space)
 

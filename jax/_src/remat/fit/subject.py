@@ -110,7 +110,7 @@ class Subject:
     pairs += [(spare[key(v)].popleft(), j) for j, v in enumerate(
         program.outputs[:len(self.traced.lojax.jaxpr.outvars)])
         if spare[key(v)]]
-    return Frame(tuple(pairs))
+    return Frame(tuple(pairs), lends=True)
 
   @functools.cached_property
   def arguments(self) -> list[tuple[str, Value]]:

@@ -263,8 +263,7 @@ def scatter(commutes: bool) -> Rule:
           and d not in numbers.scatter_dims_to_operand_dims):
         yield Axis((d, None, update), (d,))
     for d in numbers.inserted_window_dims:  # A slice drops the others' updates.
-      if commutes and mode.name != "CLIP" and (
-          d in numbers.scatter_dims_to_operand_dims):
+      if mode.name != "CLIP" and d in numbers.scatter_dims_to_operand_dims:
         yield Axis((d, None, None), (d,), True)
   return rule
 

@@ -73,8 +73,13 @@ class Value:
     return math.prod(n for d, n in self.layout.values() if d == dim)
 
   def like(self, name: str, **changes: Any) -> Value:
-    aval = self.aval.update(**changes) if changes else self.aval
-    return Value(name, aval, self.layout)
+    if changes:
+      return Value(name, self.aval.update(**changes), self.layout)
+    v = object.__new__(Value)  # The search makes millions.
+    v.name, v.aval, v.shape, v.dtype = name, self.aval, self.shape, self.dtype
+    v.layout, v.size, v.nbytes = self.layout, self.size, self.nbytes
+    v.on_host, v.constant = self.on_host, None
+    return v
 
   def resized(self, name: str, dim: int, length: int) -> Value:
     return self.like(
@@ -125,6 +130,8 @@ class Op:
   def __post_init__(self) -> None:
     self.entry = table.entry(self.primitive)
     self.kind = self.entry.kind
+    self.is_fusible = self.kind <= Kind.RANDOM and not self.effects
+    self.is_heavy = self.kind >= Kind.PRODUCT
     self.repeats = self.entry.repeats and not self.effects
     if self.bodies:
       self.repeats &= all(body.repeats for body in self.bodies)
@@ -173,14 +180,6 @@ class Op:
   def followed(self) -> dict[Any, Any]:
     """What `rewrite/through.py` has found out about its bodies."""
     return {}
-
-  @property
-  def is_fusible(self) -> bool:
-    return self.kind <= Kind.RANDOM and not self.effects
-
-  @property
-  def is_heavy(self) -> bool:
-    return self.kind >= Kind.PRODUCT
 
   @property
   def sums_over_rows(self) -> bool:
@@ -273,23 +272,31 @@ class Program:
     return found
 
   @functools.cached_property
+  def comparisons(self) -> list[list[Op]]:
+    """The paths from a maximum to an ``eq``, such as its derivative has."""
+    found = []
+    for op in self.ops:
+      for x in op.inputs if op.primitive == "eq" else ():
+        path = [op]
+        while (maker := self.producers.get(x)) and (
+            maker.primitive == "if_leading" or maker.entry.linear
+            and len(maker.inputs) == 1 and maker.is_fusible):
+          path.insert(0, maker)
+          x = maker.inputs[0]
+        if maker and maker.primitive in ("max", "min", "reduce_max",
+                                         "reduce_min"):
+          found.append([maker, *path])
+    return found
+
+  @functools.cached_property
   def exact(self) -> set[Value]:
-    """Maxima that are compared with their candidates, as derivatives do.
+    """Maxima that are compared with their candidates.
 
     A candidate that is made again may differ in its last bit, and then nothing
     would be equal. So these are made again whenever it is.
     """
-    found: set[Value] = set()
-    for op in self.ops:
-      for x in op.inputs if op.primitive == "eq" else ():
-        path = [x]
-        while (maker := self.producers.get(path[-1])) and maker.inputs and (
-            maker.entry.linear and len(maker.inputs) == 1 and maker.is_fusible):
-          path.append(maker.inputs[0])
-        if maker and maker.primitive in ("max", "min", "reduce_max",
-                                         "reduce_min"):
-          found.update(path)
-    return found
+    return {v for *path, _ in self.comparisons for op in path
+            for v in op.outputs}
 
   def ancestors(self, values: Iterable[Value], stop: Any) -> list[Op]:
     """The operations that make ``values`` from those at which ``stop``."""
@@ -317,17 +324,19 @@ class Frame(NamedTuple):
   stacked: range = range(0)  # Outputs that are written to stacks.
   owned: frozenset[int] = frozenset()  # Inputs that count until last read.
   counted: frozenset[int] = frozenset()  # Outputs that are temporaries.
+  is_body: bool = False
+  lends: bool = False  # Whether outputs have their memory from the start.
 
 
 def frame_of(op: Op, body: int) -> Frame:
   if not op.is_loop or body < len(op.bodies) - 1:
-    return Frame()
+    return Frame(is_body=True)
   consts, carry = op.params["consts"], op.params["carry"]
   inner = op.bodies[body]
   written = min(carry, op.params.get("written", carry))
   return Frame(tuple((consts + i, i) for i in range(written)),
                range(consts + carry, len(inner.inputs)),
-               range(written, len(inner.outputs)))
+               range(written, len(inner.outputs)), is_body=True)
 
 
 def free_values(ops: Sequence[Op], outputs: Sequence[Value],

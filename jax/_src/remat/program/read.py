@@ -130,6 +130,9 @@ class Reader:
       args = args[sum(skipped):]
       return self._inline(params["jaxprs"].solve,
                           args[:solve] + args[solve + transposed:], ops, site)
+    if self._final and params.get("branches_platforms") == (("mosaic",), None):
+      # As in `jnp.diagonal`. The other branch is for the inside of a kernel.
+      return self._inline(params["branches"][1], args[1:], ops, site)
     if name in _GROUPS and _can_inline(eqn):
       if params.get("differentiated"):
         pinned = params["prevent_cse"]

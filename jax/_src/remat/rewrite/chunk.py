@@ -17,6 +17,10 @@
 A chunk takes its part of every shard, so nothing moves between devices. If the
 chunks do not divide the axis, a shorter one follows the loop: padding could
 make NaNs. Sums over chunks are kept in at least 32 bits.
+
+A maximum's derivative compares it with its candidates, which a later loop makes
+again, perhaps with another last bit. So the first loop notes which chunk leads,
+and the later one compares that chunk with its own maximum.
 """
 
 from __future__ import annotations
@@ -36,7 +40,7 @@ from jax._src.remat.program.graph import (
 from jax._src.remat.program.prune import pruned
 from jax._src.remat.rewrite import slices
 from jax._src.remat.rewrite import through
-from jax._src.remat.rewrite.regions import MAX_STAGES, Region, Stage
+from jax._src.remat.rewrite.regions import Region, Stage
 
 # A stack that is this much smaller than a scan's largest is left as it is.
 _MINOR = 64
@@ -60,7 +64,7 @@ def chunked(program: Program, step: Chunk) -> Program:
     if maker in replaced or maker in too_long or step.axis >= len(seed.shape):
       continue
     region = Region(program, [seed], step.axis, step.floor)
-    if len(region.stages) > MAX_STAGES:
+    if not region.stages:
       too_long.update(region.members)
     elif region.is_sound and replaced.keys().isdisjoint(region.members):
       size = -(-region.units // max(step.count, 1))
@@ -118,8 +122,11 @@ def _loops(region: Region, size: int, tag: str) -> dict[Op, list[Op]]:
   # Another region may yet copy from a member. If none does, it is pruned.
   replaced = {op: [op] * stored.isdisjoint(op.outputs) for op in region.members}
   done: set[Op] = set()
+  leaders = {v: v.like(f"{v.name}{tag}/leader", dtype=np.dtype(np.int32),
+                       weak_type=False)
+             for first, *_ in region.comparisons for v in first.outputs}
   for s, stage in enumerate(region.stages):
-    ops = _Builder(region, stage, size, f"{tag}.{s}", done).build()
+    ops = _Builder(region, stage, size, f"{tag}.{s}", done, leaders).build()
     if region.scan and not s:
       *before, loop = ops[:1 + max(i for i, op in enumerate(ops) if op.bodies)]
       replaced[region.scan] = [*before, _fused(region.scan, loop),
@@ -169,9 +176,9 @@ class _Builder:
   """The loop of one stage, with what comes before and after it."""
 
   def __init__(self, region: Region, stage: Stage, size: int, tag: str,
-               done: set[Op]) -> None:
+               done: set[Op], leaders: dict[Value, Value]) -> None:
     self._region, self._stage, self._size = region, stage, size
-    self._tag, self._done = tag, done
+    self._tag, self._done, self._leaders = tag, done, leaders
     self._like: Any = (stage.ops or [region.scan])[0]
     self._before: list[Op] = []
     self._xs: dict[Value, Value] = {}
@@ -183,6 +190,7 @@ class _Builder:
     index = Value(f"chunk{tag}", slices.index_type())
     self._xs[index] = slices.indices(f"chunks{tag}", range(count))
     carried = [v for v in self._stage.results if not self._is_row(v)]
+    carried += [self._leaders[v] for v in carried if v in self._leaders]
     starts = list(map(self._start, carried))
     before = [s.like(f"{v.name}{tag}/so_far") for v, s in zip(carried, starts)]
     ops, after = self._chunk(index, self._size, dict(zip(carried, before)), tag)
@@ -192,7 +200,7 @@ class _Builder:
     purpose = None if region.scan else Purpose(
         region.seeds[0], region.program.producers[region.seeds[0]], region.dim,
         count + bool(rest),
-        any(isinstance(region.dims[v], str) and v.shape for v in carried),
+        any(isinstance(region.dims.get(v), str) and v.shape for v in carried),
         region.units)
     ops = [loop.scan(Op(
         f"loop{tag}", "scan", (), (), dict(
@@ -212,7 +220,8 @@ class _Builder:
         v.shape[0] == self._region.units)
 
   def _start(self, v: Value) -> Value:
-    how, op = self._region.dims[v], self._region.program.producers[v]
+    how = self._region.dims.get(v)
+    op = self._region.program.producers.get(v, self._like)
     if how == axes.ONTO:
       return op.inputs[0]
     if total := _running_total(self._region, v):
@@ -278,9 +287,20 @@ class _Builder:
                                      **placing(x, dim)))
       return made.setdefault((x, dim), v)
 
+    def with_own_maximum(first: Op, *path: Op) -> Op:
+      (v,), name = first.outputs, f"{tag}/{path[-1].name}"
+      run(first, region.members[first], name, True)
+      names = {v: v.like(f"{v.name}{name}/own")}
+      ops.append(first.beside("if_leading", [
+          made[v, region.dims[v]], v, self._leaders[v], index], names[v]))
+      ops.extend(op.copy(names, name) for op in path[:-1])
+      return path[-1].reading(names)
+
     after, results = {}, set(self._stage.results)
+    paths = {path[-1]: path for path in region.comparisons}
     for op in self._stage.ops:
-      run(op, region.members[op], tag, op.again or op in self._done)
+      run(with_own_maximum(*paths[op]) if op in paths else op,
+          region.members[op], tag, op.again or op in self._done)
       for v in (v for v in op.outputs if v in results):
         how = region.dims[v]
         new, name = made[v, how], f"{v.name}{tag}/put"
@@ -297,4 +317,8 @@ class _Builder:
         else:
           ops.append(op.beside("regroup", [new], old.like(name)))
         after[v] = ops[-1].outputs[0]
+        if leader := self._leaders.get(v):
+          after[leader] = leader.like(name + "/leader")
+          ops.append(op.beside("leading", [carried[leader], old, after[v],
+                                           index], after[leader]))
     return ops, [after[v] for v in carried]

@@ -41,8 +41,9 @@ from jax._src.remat.rewrite import slices
 from jax._src.remat.rewrite import through
 from jax._src.remat.rewrite.through import Passage
 
-# Between stages, a value that is this much smaller than the seed is stored.
-_SMALL = 4
+# Between stages, a value is stored if it is this much smaller than the seed and
+# below the floor, or if it is tiny.
+_SMALL, _TINY = 4, 64
 MAX_STAGES = 6  # Each makes its slices again, so more would rarely be best.
 
 
@@ -76,15 +77,10 @@ class Region:
     return op.outputs[0] in self.program.generated or (
         op.kind is Kind.TRANSFER or bool(self.scan) and op.is_fusible)
 
-  def _sliced(self, op: Op, found: Passage) -> list[tuple[Value, int]]:
-    return [(x, d) for x, d in zip((*op.inputs, *op.outputs),
-                                   (*found.axis.operands, *found.axis.results))
-            if type(d) is int]
-
   def divided(self, op: Op, found: Passage) -> tuple[int, int]:
     """The parts and units that the region would have with ``op`` in it."""
     parts, length = self.parts, self.parts * self.units
-    for x, d in self._sliced(op, found):
+    for x, d in _sliced(op, found):
       length = math.gcd(length, x.shape[d])
       if x.layout:
         parts = math.lcm(parts, x.shards(d))
@@ -108,8 +104,7 @@ class Region:
   def _grow(self) -> None:
     program, order = self.program, itertools.count()
     wall = program.positions.get(program.op_named.get(pairs.WALL), -1)
-    side = lambda op: program.positions[op] > wall
-    home = side(program.producers[self.seeds[0]])
+    home = program.positions[program.producers[self.seeds[0]]] > wall
     heap = [(0, next(order), v, self.dim) for v in self.seeds]
     seen = set(self.seeds)
     while heap:
@@ -117,7 +112,7 @@ class Region:
       maker = program.producers[v]
       ops = program.readers.get(v, [])
       for op in ops if self.scan else (maker, *ops):
-        if op in self.members or side(op) != home:
+        if op in self.members or (program.positions[op] > wall) != home:
           continue
         found = through.passage(program, op, v, dim, op is maker)
         if not self._claim(op, found):
@@ -125,7 +120,7 @@ class Region:
           if op is maker and v not in self.seeds:
             break
           continue
-        for x, d in self._sliced(op, self.members[op]):
+        for x, d in _sliced(op, self.members[op]):
           is_input = self.dims.get(x) is None
           self.stops_at_floor |= x.size < self.floor
           if x.size >= self.floor and x not in seen and not (is_input and (
@@ -165,6 +160,7 @@ class Region:
 
   @functools.cached_property
   def stages(self) -> list[Stage]:
+    """None if there would be too many."""
     program, members = self.program, self.members
     level: dict[Op, int] = {}
     whole_in: dict[Value, int] = {}  # The first stage that can read it whole.
@@ -183,17 +179,20 @@ class Region:
                   default=0)
       if op in members:
         level[op] = first
+        if first >= MAX_STAGES and not self.scan:
+          return []
       whole_in.update(dict.fromkeys(op.outputs, first + 1))
 
     stored = {v for v, d in self.dims.items() if v in program.results or any(
         r not in members or not self._takes_slice(r, v, d)
         for r in program.readers.get(v, ()))}
-    stages = []
+    stages, size = [], self.seeds[0].size
+    small = min(size / _SMALL, max(self.floor, size / _TINY))
     for s in range(max(level.values(), default=-1), -1, -1):
       def is_read(x: Value, s: int = s) -> bool:
         if (op := program.producers[x]) not in members or level[op] == s:
           return op not in members
-        if x.size * _SMALL <= self.seeds[0].size and x not in program.exact:
+        if x.size <= small and x not in program.exact:
           stored.add(x)
         return x in stored
       results = [v for op in members if level[op] == s for v in op.outputs
@@ -203,8 +202,22 @@ class Region:
         stages.append(Stage(program.ancestors(results, is_read), results))
     return stages[::-1]
 
+  @functools.cached_property
+  def comparisons(self) -> list[list[Op]]:
+    """Those of the program whose maximum is over all chunks."""
+    return [path for path in self.program.comparisons
+            if isinstance(self.dims.get(path[0].outputs[0]), str)]
+
   @property
   def is_sound(self) -> bool:
-    """False if a maximum would be compared with slices that are made again."""
-    return not any(isinstance(d, str) and v in self.program.exact
-                   for v, d in self.dims.items())
+    """Whether `chunk.py` can keep each such maximum equal to a candidate."""
+    return all(
+        not self.scan and eq in self.members and first.inputs[0] in eq.inputs
+        and None in self.members[eq].axis.operands
+        for first, *_, eq in self.comparisons)
+
+
+def _sliced(op: Op, found: Passage) -> list[tuple[Value, int]]:
+  return [(x, d) for x, d in zip((*op.inputs, *op.outputs),
+                                 (*found.axis.operands, *found.axis.results))
+          if type(d) is int]

@@ -20,6 +20,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from jax._src.remat import plan
+from jax._src.remat.ops.table import Kind
 from jax._src.remat.program import order
 from jax._src.remat.program.graph import Op, Program
 from jax._src.remat.rewrite import checkpoints
@@ -28,6 +29,7 @@ from jax._src.remat.rewrite import cut
 from jax._src.remat.rewrite import host
 from jax._src.remat.rewrite import pairs
 from jax._src.remat.rewrite import sink
+from jax._src.remat.rewrite import through
 
 
 def prepared(program: Program, reorder: bool = True) -> Program:
@@ -76,10 +78,17 @@ def _join(program: Program, step: plan.Join) -> Program:
 
 
 def _tie(program: Program, step: plan.Tie) -> Program:
+  early = {program.producers.get(op.inputs[0]) for op in program.ops
+           if op.kind is Kind.UPDATE and through.is_zero(program, op.inputs[0])
+           and not through.absorbing_sum(program, op)}
+  products = {op for op in program.ops if op.sums_over_rows}
+  # Few copies cannot pile up, and a barrier would store what XLA folds away.
+  early |= products if len(products) > 2 else set()
+
   def tied(op: Op) -> Op:
     if op.bodies:
       return op.replace(bodies=[_tie(body, step) for body in op.bodies])
-    return op.replace(tied=True) if op.sums_over_rows else op
+    return op.replace(tied=True) if op in early else op
   return program.with_ops(list(map(tied, program.ops)))
 
 

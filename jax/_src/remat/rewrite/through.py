@@ -51,13 +51,27 @@ def is_zero(program: Program, x: Value) -> bool:
           and not np.any(x.constant))
 
 
+def absorbing_sum(program: Program, op: Op) -> Op | None:
+  """The sum whose other term XLA lets this scatter start from, not zeros."""
+  if op.primitive != "scatter-add" or op.outputs[0].dtype.itemsize < 4 or (
+      not is_zero(program, op.inputs[0])):
+    return None
+  while (v := op.outputs[0]) not in program.results and len(
+      readers := program.readers.get(v, ())) == 1:
+    if (op := readers[0]).primitive != "transpose":
+      return op if op.primitive in ("add", "add_any") else None
+  return None
+
+
 def passage(program: Program, op: Op, value: Value, dim: int, result: bool
             ) -> Passage | None:
   """How ``op`` runs on slices of this result, or of this operand."""
   index = (op.outputs if result else op.inputs).index(value)
   if not op.bodies:
-    return next((Passage(a) for a in op.axes
-                 if (a.results if result else a.operands)[index] == dim), None)
+    for axis in op.axes:
+      if (axis.results if result else axis.operands)[index] == dim:
+        return Passage(axis)
+    return None
   if op.effects or op.primitive not in ("scan", "while", "cond", "closed_call"):
     return None
   if (key := (result, index, dim)) not in op.followed:

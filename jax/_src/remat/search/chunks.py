@@ -20,7 +20,6 @@ They are ranked by a rough price, so that only the best few are built.
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -28,7 +27,7 @@ from jax._src.remat import plan
 from jax._src.remat.ops.table import Kind
 from jax._src.remat.program import layouts
 from jax._src.remat.program.graph import Op, Program, Value
-from jax._src.remat.rewrite.regions import MAX_STAGES, Region
+from jax._src.remat.rewrite.regions import Region
 from jax._src.remat.search.estimate import Estimate, Estimator
 
 _FLOORS = 3, 48, 2**62  # The seed's size over a region's smallest value's.
@@ -40,7 +39,6 @@ _WIDE = 400  # Operations, above which only the first seed gets wide regions.
 class Proposal(NamedTuple):
   step: plan.Chunk
   units: int  # The most chunks that there can be.
-  freed: int
   price: float
 
 
@@ -63,7 +61,7 @@ def proposals(estimator: Estimator, program: Program, estimate: Estimate,
   seeds = [b.value for b in live if b.nbytes * 8 >= live[0].nbytes]
   if estimate.inner[at]:
     seeds[1:1] = sorted(program.ops[at].outputs, key=lambda v: -v.nbytes)[:1]
-  found: dict[frozenset[Any], Proposal] = {}
+  found: dict[frozenset[Any], tuple[Proposal, int]] = {}
   covered: set[Value] = set()
   tried = 0
   for seed in seeds:
@@ -73,11 +71,10 @@ def proposals(estimator: Estimator, program: Program, estimate: Estimate,
                   if b.value in program.producers
                   and _look(program, b.value) == _look(program, seed)
                   and estimate.used[b.start:b.end + 1].max(initial=0) > room)
-    widens = len(program.ops) <= _WIDE or is_first and tried == 1
-    for region in estimator.once((program, seed, widens), functools.partial(
-        _regions, program, seed, widens)):
+    widens = tried == 1 and (is_first or len(program.ops) <= _WIDE)
+    for region in _regions(estimator, program, seed, widens):
       key = frozenset((op, p.axis) for op, p in region.members.items())
-      if key in found or not 0 < len(region.stages) <= MAX_STAGES:
+      if key in found or not region.stages:
         continue
       whole = {v for stage in region.stages for v in stage.results}
       inside = [b for b in live if b.value not in whole
@@ -97,21 +94,43 @@ def proposals(estimator: Estimator, program: Program, estimate: Estimate,
                  + 1e-3 * estimate.seconds.total)
       found[key] = Proposal(
           plan.Chunk(alike or (seed.name,), region.dim, region.floor, count),
-          region.units, freed, seconds / gain)
-  ranked = sorted(found.values(), key=lambda p: -p.price)
+          region.units, seconds / gain), freed
+  ranked = sorted(found.values(), key=lambda p: -p[0].price)
   # Regions that free the same bytes along the same axis hardly differ.
-  best = sorted({(p.step.values, p.step.axis, p.freed): p for p in ranked}
+  best = sorted({(p.step.values, p.step.axis, freed): p for p, freed in ranked}
                 .values(), key=lambda p: p.price)[:_PROPOSALS]
   return [p for p in best if p.price <= _DOUBT * best[0].price]
 
 
-def _regions(program: Program, seed: Value, widens: bool) -> list[Region]:
+def widest(estimator: Estimator, program: Program, estimate: Estimate,
+           room: int) -> plan.Chunk | None:
+  """The region of the largest live value that leaves the least whole."""
+  def lowered(region: Region) -> int:
+    whole = {v for stage in region.stages for v in stage.results}
+    return sum(b.nbytes for b in estimate.buffers if b.value not in whole
+               and isinstance(region.dims.get(b.value), int))
+  seeds = [b.value for b in estimate.live(int(estimate.used.argmax()))
+           if b.value in program.producers]
+  region = max((r for seed in seeds[:1] for r in _regions(
+      estimator, program, seed, True) if r.stages), key=lowered, default=None)
+  return region and plan.Chunk(
+      (seeds[0].name,), region.dim, region.floor,
+      count_for(estimate.peak, max(room / 2, estimate.peak / 64), region.units))
+
+
+def _regions(estimator: Estimator, program: Program, seed: Value, widens: bool
+             ) -> list[Region]:
+  return estimator.once((program, seed, widens),
+                        lambda: _grown(program, seed, widens))
+
+
+def _grown(program: Program, seed: Value, widens: bool) -> list[Region]:
   found = []
   for dim, length in enumerate(seed.shape):
     for share in _FLOORS if length > seed.shards(dim) else ():
       found.append(region := Region(program, [seed], dim, seed.size // share))
       if not region.stops_at_floor or not widens or (
-          share > _FLOORS[0] and len(region.stages) > MAX_STAGES):
+          share > _FLOORS[0] and not region.stages):
         break
   return [region for region in found if region.is_sound]
 
@@ -126,7 +145,7 @@ def _extra_seconds(estimator: Estimator, region: Region, count: int) -> float:
     if op.kind is Kind.PRODUCT:
       seconds += layouts.exchange(op).sent / estimator.peer_bandwidth / 2
     seconds += estimator.target.launch_seconds * (not op.is_fusible)
-    return seconds + sum(
+    return seconds if not op.bodies else seconds + sum(
         (e.seconds.launches + e.sent_bytes / estimator.peer_bandwidth) * trips
         for e, trips in zip(estimator.bodies(op), op.trips))
 

@@ -21,8 +21,9 @@ transfers to the host overlap the kernels of the same loop trip.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterable
 import dataclasses
+import heapq
 import math
 from typing import Any, NamedTuple
 
@@ -40,6 +41,8 @@ from jax._src.remat.target import Target
 _PRODUCT_SHARE, _MEMORY_SHARE, _LINK_SHARE = 0.65, 0.85, 0.75
 # Overlap is never perfect, so hidden transfers still cost this much of theirs.
 _EXPOSED = 0.05
+_LENDERS = 4  # The largest results, which are searched for room.
+_RECYCLED = 2**25  # The largest block that glibc keeps for the next run.
 
 
 class Seconds(NamedTuple):
@@ -110,6 +113,11 @@ class Estimator:
 
   def bodies(self, op: Op) -> list[Estimate]:
     return [self(body, frame_of(op, i)) for i, body in enumerate(op.bodies)]
+
+  def rent(self, frame: Frame, peak: int) -> float:
+    """The seconds that each byte of this peak adds."""
+    return 0 if frame.is_body or self.cost or peak <= _RECYCLED else (
+        self.compiler.first_touch / self.bandwidth)
 
   def alone(self, op: Op) -> float:
     """The seconds that one more run of ``op`` adds."""
@@ -210,17 +218,16 @@ class Estimator:
                              if not op.bodies), 0, 0, 0, 0)
     buffers = _buffers(program, frame, fused)
     for b in buffers if self.compiler.widens else ():
-      maker = program.producers.get(b.value)
-      # A stack stays narrow, also where a backward pass is given it.
-      ops = [maker] if maker else program.readers.get(b.value, ())
-      if b.value.dtype == dtypes.bfloat16 and not any(op.bodies for op in ops):
-        b.nbytes += b.nbytes * 2 // 3  # About a third of them stay narrow.
+      if b.value.dtype == dtypes.bfloat16 and _is_widened(program, b.value):
+        b.nbytes *= 2
     changes = np.zeros(n + 2, np.int64)
     np.add.at(changes, [b.start for b in buffers], [b.nbytes for b in buffers])
     np.add.at(changes, [b.end + 1 for b in buffers],
               [-b.nbytes for b in buffers])
-    return Estimate((changes.cumsum()[:-1] + inner)[:max(n, 1)], inner, buffers,
-                    Seconds(*map(float, seconds)), host_bytes, sent)
+    used = (changes.cumsum()[:-1] + inner)[:max(n, 1)]
+    seconds[1] += self.rent(frame, used.max()) * used.max()
+    return Estimate(used, inner, buffers, Seconds(*map(float, seconds)),
+                    host_bytes, sent)
 
 
 def _copied_on_cpu(op: Op, turned: Collection[Value]) -> int:
@@ -243,6 +250,13 @@ def _copied_on_cpu(op: Op, turned: Collection[Value]) -> int:
   return sum(x.nbytes for x, copied in [(lhs, not ordered and free > 1),
                                         (rhs, False)]
              if copied or x in turned and len(x.shape) > 2)
+
+
+def _is_widened(program: Program, v: Value) -> bool:
+  readers = program.readers.get(v, ())
+  return bool(readers) and all(op.kind is Kind.REDUCTION for op in readers) or (
+      any(op and op.is_heavy and not op.bodies and op.primitive != "dot_general"
+          for op in (program.producers.get(v), *readers)))
 
 
 def _working_carries(op: Op) -> int:
@@ -273,6 +287,7 @@ def _buffers(program: Program, frame: Frame, fused: fusion.Fusion
       *fused.copied_rows, *(program.inputs[i] for i in frame.owned))
              if not x.on_host}
   taken: set[Buffer] = set()
+  vacant: list[tuple[int, int]] = []  # A result's bytes, until it is begun.
   for op, kernel in fused.kernels.items():
     i = positions[op]
     if op.is_loop:
@@ -303,7 +318,22 @@ def _buffers(program: Program, frame: Frame, fused: fusion.Fusion
           new.nbytes, new.end = 0, new.start
         if until >= 0:
           continue
-      link: Buffer | None = new
-      while link:  # All that it took over was in the result's memory too.
-        link.nbytes, link = 0, link.over
+      new.nbytes = 0
+      while new.over:  # All that it took over was in the result's memory too.
+        new = new.over
+        new.nbytes = 0
+      if frame.lends and j not in replaces:
+        vacant.append((v.nbytes, new.start))
+  for nbytes, until in heapq.nlargest(_LENDERS, vacant):
+    _lend(buffers.values(), nbytes, until)
   return [b for b in buffers.values() if b.nbytes and b.start <= b.end]
+
+
+def _lend(buffers: Iterable[Buffer], nbytes: int, until: int) -> None:
+  """XLA puts temporaries where a result will be: the largest, one at a time."""
+  free = np.ones(until, bool)
+  for b in sorted((b for b in buffers if b.end < until
+                   and nbytes / 4 < b.nbytes <= nbytes),
+                  key=lambda b: -b.nbytes):
+    if free[b.start:b.end + 1].all():
+      free[b.start:b.end + 1], b.nbytes = False, 0

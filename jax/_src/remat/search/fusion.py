@@ -16,10 +16,12 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from jax._src import dtypes
 from jax._src.remat.ops.table import Kind
 from jax._src.remat.program.graph import Frame, Op, Program, Value
+from jax._src.remat.rewrite.through import absorbing_sum
 
 
 class Compiler(NamedTuple):
@@ -33,17 +35,20 @@ class Compiler(NamedTuple):
   arithmetic: float
   transcendental: float
   margin: float  # Over the estimate, for copies and for gaps in the heap.
-  widens: bool = False  # Whether it computes and stores bfloat16 in 32 bits.
+  widens: bool = False  # Whether only its dense products take bfloat16.
+  # What a run pays for the fresh pages of its temporaries, in passes over them.
+  first_touch: float = 0
 
 
 COMPILERS = dict(
     cpu=Compiler(Kind.UPDATE, Kind.ARITHMETIC, False, True, True, 2, 60, 1.25,
-                 widens=True),
+                 widens=True, first_touch=6),
     gpu=Compiler(Kind.REDUCTION, Kind.RANDOM, True, False, False, 6, 40, 1.1),
     tpu=Compiler(Kind.PRODUCT, Kind.RANDOM, True, False, False, 10, 40, 1.15))
 # It fuses all that any compiler might, so its peak is a lower bound.
 IDEAL = Compiler(Kind.REDUCTION, Kind.REDUCTION, False, False, False, 0, 0, 1)
 
+_MAX_WORK = 400  # For each element that is repeated, or it would snowball.
 _MAX_OPERANDS = 24  # Of one fused kernel. It also keeps the analysis linear.
 
 
@@ -64,7 +69,7 @@ class Fusion:
     self.memory: dict[Value, Value] = {}  # A stored value, for each view of it.
     self.copied_rows: list[Value] = []
     self.turned: set[Value] = set()
-    self.added: set[Value] = set()  # Products that go straight into a sum.
+    self.added: set[Value] = set()  # What goes straight into a sum.
     stored, readers = self._demands(program, frame, compiler)
     fused: dict[Value, Kernel] = {}
     for i in frame.rows:
@@ -97,34 +102,38 @@ class Fusion:
 
   def _kernel(self, op: Op, fused: dict[Value, Kernel], compiler: Compiler
               ) -> Kernel:
-    kind = op.kind
-    size = max((v.size for v in op.outputs), default=0)
-    if kind is Kind.REDUCTION:
-      size = op.inputs[0].size
-    work = 0 if kind > Kind.REDUCTION or kind is Kind.UPDATE else size * (
-        compiler.transcendental * (1 + 2 * (kind is Kind.RANDOM))
-        if kind in (Kind.TRANSCENDENTAL, Kind.RANDOM) else compiler.arithmetic)
+    kind, work, size = op.kind, 0., 0
+    for v in op.inputs[:1] if kind is Kind.REDUCTION else op.outputs:
+      size = v.size if v.size > size else size
+    if kind is Kind.TRANSCENDENTAL or kind is Kind.RANDOM:
+      work = size * compiler.transcendental * (1 + 2 * (kind is Kind.RANDOM))
+    elif kind <= Kind.REDUCTION and kind is not Kind.UPDATE:
+      work = size * compiler.arithmetic
     reads: dict[Value, int] = {}
-    costliest = kind
+    costliest, share = kind, 1.
     moves = kind is Kind.SLICE or op.primitive in ("pad", "rev")
-    for i, x in enumerate(op.inputs):
-      share = 1.
-      if not i and kind is Kind.SLICE:
-        share = min(size / max(x.size, 1), 1)
-      elif not i and kind is Kind.UPDATE and x not in fused:
-        share = 0
-      is_large = x.size >= size
-      moves |= is_large and x in self.turned
-      if inner := fused.get(x):
-        moves |= is_large and inner.moves and max(
-            (leaf.size for leaf in inner.reads), default=0) == size
+    if kind is Kind.SLICE:  # Of the first operand.
+      share = min(size / max(op.inputs[0].size, 1), 1)
+    elif kind is Kind.UPDATE and op.inputs[0] not in fused:
+      share = 0
+    for x in op.inputs:
+      inner = fused.get(x)
+      if not moves and x.size >= size:
+        moves = x in self.turned or bool(inner and inner.moves and max(
+            (leaf.size for leaf in inner.reads), default=0) == size)
+      if inner:
         work += inner.work * share
-        costliest = max(costliest, inner.costliest)
-        for leaf, nbytes in inner.reads.items():
-          reads[leaf] = max(reads.get(leaf, 0), int(nbytes * share))
-      elif x.constant is None or x.shape:
-        leaf = self.memory.get(x, x)
-        reads[leaf] = max(reads.get(leaf, 0), int(x.nbytes * share))
+        if inner.costliest > costliest:
+          costliest = inner.costliest
+        leaves: Any = inner.reads.items()
+      elif (leaf := self.memory.get(x, x)) in self.added:
+        leaves = ()
+      else:
+        leaves = [(leaf, x.nbytes)] if x.constant is None or x.shape else ()
+      for leaf, nbytes in leaves:
+        if nbytes * share > reads.get(leaf, -1):
+          reads[leaf] = int(nbytes * share)
+      share = 1.
     return Kernel(reads, work, costliest, moves)
 
   def _demands(self, program: Program, frame: Frame, compiler: Compiler
@@ -138,6 +147,9 @@ class Fusion:
         stored.update(x for x in readers if x in program.producers and
                       program.positions[program.producers[x]]
                       < program.positions[op])
+      if total := absorbing_sum(program, op):
+        self.added.update(op.outputs)
+        stored.update(total.outputs)
       is_view = op.kind is Kind.VIEW
       count = readers.get(op.outputs[0], 1) if is_view else 1
       if compiler.runs_eagerly and op.primitive == "reduce_sum" and (
@@ -165,6 +177,11 @@ def _stays_fused(v: Value, kernel: Kernel, readers: int, compiler: Compiler
                  ) -> bool:
   if len(kernel.reads) > _MAX_OPERANDS:
     return False
+  if compiler.widens and v.dtype == dtypes.bfloat16 and (
+      sum(kernel.reads.values()) >= v.nbytes):
+    return readers == 1  # Its conversions make it too dear to repeat.
+  if kernel.work > _MAX_WORK * v.size:
+    return readers == 1
   return readers == 1 or kernel.costliest <= compiler.repeats and (
       not compiler.weighs_traffic or
       (readers - 1) * sum(kernel.reads.values()) <= (readers + 1) * v.nbytes)

@@ -17,10 +17,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+import contextlib
 import dataclasses
 import functools
 import math
 from typing import NamedTuple
+
+import numpy as np
 
 from jax._src.lax.control_flow.checkpointed.binomial import Schedule
 from jax._src.lax.control_flow.checkpointed.scan import MAX_ACTIONS
@@ -35,8 +38,12 @@ from jax._src.remat.search import chunks
 from jax._src.remat.search.estimate import Buffer, Estimate, Estimator
 from jax._src.remat.search.keep import Keeper
 
+# Operations in a program. In one that is not short, chunks go by a rough price.
+# In a long one, so does the choice to give up.
+_SHORT, LONG = 150, 2000
 _MAX_CUTS = 4  # More than these only move the peak to the next layer.
 _MAX_CHUNK_DEPTH = 2  # Of the axes along which one region is cut.
+_MOVE_COST = 0.002  # A share of the time, added to each for its compilation.
 _WORTH = 0.01  # The least share of the peak that a move must remove.
 
 
@@ -60,19 +67,28 @@ class Mover:
   depth: int = 0
   chunk_depth: int = 0
   grain: float = 0  # In a call: the bytes that are worth a move to its caller.
-  # The program after some steps, to which a `Chunk` has been applied.
-  before: dict[plan.Steps, Program] = dataclasses.field(default_factory=dict,
-                                                        init=False)
+  # What each list of steps has made of the program that is being searched.
+  known: dict[plan.Steps, Program] = dataclasses.field(default_factory=dict,
+                                                       init=False)
 
   def _outcome(self, steps: plan.Steps, program: Program) -> Outcome:
+    self.known[steps] = program
     return Outcome(steps, program, self.estimator(program, self.frame))
 
   def _then(self, outcome: Outcome, step: plan.Step) -> Outcome:
-    new = self._outcome((*outcome.steps, step),
-                        self._rewritten(outcome.program, [step]))
-    if isinstance(step, plan.Chunk):
-      self.before[outcome.steps] = outcome.program
-    return new
+    return self._outcome((*outcome.steps, step),
+                         self._rewritten(outcome.program, [step]))
+
+  def _after(self, steps: plan.Steps) -> Program:
+    n = max(n for n in range(len(steps) + 1) if steps[:n] in self.known)
+    return self._rewritten(self.known[steps[:n]], steps[n:])
+
+  def _amended(self, steps: Sequence[plan.Step]) -> Outcome | None:
+    """For steps of which some were changed, if the later ones still apply."""
+    try:
+      return self._outcome(tuple(steps), self._after(tuple(steps)))
+    except (LookupError, order.Cycle):
+      return None
 
   def _rewritten(self, program: Program, steps: Sequence[plan.Step]) -> Program:
     for step in steps:
@@ -90,16 +106,18 @@ class Mover:
   def _rank(self, outcome: Outcome) -> tuple[int, float]:
     return max(outcome.estimate.peak - self.room, 0), outcome.seconds
 
+  def _price(self, old: Outcome, new: Outcome) -> float:
+    """Seconds for each byte, and infinite for a move that is not worth it."""
+    gain = _gain(old, new, self.room)
+    if gain < min(self._worth(old), old.estimate.peak - self.room) or (
+        new.estimate.host_bytes > max(self.host_room, old.estimate.host_bytes)):
+      return math.inf
+    return max(new.seconds - (1 - _MOVE_COST) * old.seconds, 0) / gain
+
   def _recounted(self, outcome: Outcome, i: int, count: int) -> Outcome | None:
-    """With another count in step ``i``, if the later ones still apply."""
     steps = list(outcome.steps)
     steps[i] = dataclasses.replace(steps[i], count=count)  # pyrefly: ignore
-    if not (program := self.before.get(outcome.steps[:i])):
-      return None
-    try:
-      return self._outcome(tuple(steps), self._rewritten(program, steps[i:]))
-    except (LookupError, order.Cycle):
-      return None
+    return self._amended(steps)
 
   def _finer(self, outcome: Outcome, at: int) -> Iterator[Outcome]:
     """More chunks, for a loop over chunks that is at the peak."""
@@ -123,13 +141,17 @@ class Mover:
         outcome = new
     return outcome
 
-  def _chunks(self, outcome: Outcome) -> Iterator[Outcome]:
+  def _chunks(self, outcome: Outcome, slack: float) -> Iterator[Outcome]:
+    """``slack`` is the time that all further moves may take."""
     if not self.chunk or self.chunk_depth >= _MAX_CHUNK_DEPTH:
       return
-    for step, units, *_ in chunks.proposals(
+    for step, units, price in chunks.proposals(
         self.estimator, outcome.program, outcome.estimate, self.room,
         self._worth(outcome),
         not any(isinstance(step, plan.Chunk) for step in outcome.steps)):
+      if len(outcome.program.ops) > LONG and (
+          price * (outcome.estimate.peak - self.room) > slack):
+        return
       yield (new := self._then(outcome, step))
       # A chunk needs more than its share of what was live, as for its copies.
       loops = [i for i, op in enumerate(new.program.ops)
@@ -139,8 +161,12 @@ class Mover:
       if 0 < over < inner and step.count < units:
         count = chunks.count_for(inner * step.count, inner - over, units)
         yield self._then(outcome, dataclasses.replace(step, count=count))
+      if len(outcome.program.ops) > _SHORT and self._price(
+          outcome, new) < math.inf:
+        return
 
-  def _joins(self, outcome: Outcome, scans: list[Op]) -> Iterator[Outcome]:
+  def _joins(self, outcome: Outcome, scans: list[Op], may_pair: bool
+             ) -> Iterator[Outcome]:
     program = outcome.program
     for scan in scans:
       new = self._then(outcome, plan.Join(scan.name))
@@ -149,7 +175,7 @@ class Mover:
       else:
         yield new
       # What still reads the stacks can run the scan's body again.
-      if _is_paired(outcome.steps, scan.name):
+      if not may_pair or _is_paired(outcome.steps, scan.name):
         continue
       kept = Keeper(self.estimator, math.inf).in_pairs(new.program, 0,
                                                        [scan.name])
@@ -209,6 +235,48 @@ class Mover:
       kept = keeper.at(program, at)
       if kept.steps:
         yield self._outcome((*outcome.steps, *kept.steps), kept.program)
+
+  # These gain only with the moves that follow them.
+
+  def _sunk(self, outcome: Outcome, rival: Outcome) -> Outcome | None:
+    """Large values that loops only read are made in those loops."""
+    program, estimate = outcome.program, outcome.estimate
+    names = tuple(dict.fromkeys(
+        x.name for op in program.ops
+        if op.primitive in ("scan", "while") and not op.params.get("purpose")
+        for x in op.inputs if x not in op.groups(op.inputs)[1]
+        and x.nbytes * 8 >= min(estimate.peak, rival.estimate.peak)
+        and x in program.producers
+        and not program.producers[x].bodies))
+    return self._then(outcome, plan.Sink(names)) if names else None
+
+  def _widest(self, outcome: Outcome) -> Outcome | None:
+    """A cheaper region may leave large values whole, at its edges."""
+    step = chunks.widest(self.estimator, outcome.program, outcome.estimate,
+                         self.room)
+    with contextlib.suppress(order.Cycle):
+      return self._then(outcome, step) if step else None
+
+  def _parted(self, outcome: Outcome) -> Outcome:
+    """The last reader on the hill gets its own copies, with their own axis."""
+    used = outcome.estimate.used
+    kept = Keeper(self.estimator, math.inf).at(
+        outcome.program, int(np.flatnonzero(used > used.max() / 2)[-1]))
+    return self._outcome((*outcome.steps, *kept.steps), kept.program)
+
+
+def _gain(old: Outcome, new: Outcome, room: int) -> float:
+  """How much lower the highest hill is, less half of what another one rose."""
+  before = {op.name: n for op, n in zip(old.program.ops, old.estimate.used)}
+  if old.program.ops:
+    del before[old.program.ops[int(old.estimate.used.argmax())].name]
+  height, rise = room, 0
+  for op, n in zip(new.program.ops, new.estimate.used.tolist()):
+    if op.name not in before:
+      height = max(height, n)
+    elif n > room:
+      rise = max(rise, n - max(before[op.name], room))
+  return old.estimate.peak - height - rise / 2
 
 
 def _is_paired(steps: plan.Steps, name: str) -> bool:

@@ -26,9 +26,10 @@ job reaches the same plan.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 import contextlib
 import dataclasses
+import gc
 import math
 from typing import Any
 
@@ -38,27 +39,38 @@ from jax._src.remat.program import order
 from jax._src.remat.program.graph import Program, frame_of
 from jax._src.remat.rewrite.steps import rewritten
 from jax._src.remat.search.keep import Keeper, Pick
-from jax._src.remat.search.moves import Mover, Outcome
+from jax._src.remat.search.moves import LONG, Mover, Outcome
 
 _MAX_MOVES = 16  # For one program. A move serves all layers that look alike.
 _MAX_DEPTH = 5  # Of calls inside calls.
 _PRICES, _LEVELINGS = 10, 4  # Tried in one bisection.
-_LONG = 2000  # Operations in a program that gets half of those.
-_VERY_LONG = 10_000  # And in one that gets no more moves once a plan fits.
 # Unrolled layers have tilted costs, so a price from the true ones may stall.
 _NUDGE = 1.07
 _IDLE = 0.08  # The share of the room that is worth one more attempt to use.
-_CHEAP = 0.02  # After a move for this share of the time, none dearer is tried.
-_MOVE_COST = 0.002  # A share of the time, added to each for its compilation.
+# After a move for such a share of the time, no call is searched inside, and
+# no work is repeated.
+_FREE, _CHEAP = 0.005, 0.02
 # From 2, as one checkpoint takes quadratic time.
 WHILE_CHECKPOINTS = range(2, MAX_OPEN_COUNT + 1)
 
 
+@contextlib.contextmanager
+def _without_collections() -> Generator[None]:
+  """Programs hold no cycles, and a third of the time would go on looking."""
+  with contextlib.ExitStack() as stack:
+    if gc.isenabled():
+      gc.disable()
+      stack.callback(gc.enable)
+    yield
+
+
 @dataclasses.dataclass(frozen=True)
 class Search(Mover):
+  deadline: float = math.inf  # In a call: the seconds that its caller can give.
   # The smallest plan of each body that has been searched in vain.
   exhausted: dict[Program, Outcome] = dataclasses.field(default_factory=dict)
 
+  @_without_collections()
   def planned(self, read: Callable[[int], Program], has_open_count: bool
               ) -> tuple[plan.Plan, Outcome]:
     """``read`` gives the program for a number of checkpoints in each while."""
@@ -81,34 +93,49 @@ class Search(Mover):
 
   def best(self, program: Program) -> Outcome:
     """The fastest plan found that fits, or else the smallest."""
+    found = self._explored(program)
+    return self._coarser(found) if self._fits(found) else found
+
+  def _explored(self, program: Program) -> Outcome:
     start = self._outcome((), program)
     if self.chunk_depth or self.depth and self._fits(start):
       return self._leveled(start)  # A chunk was cut before it was made.
     # Even for free, some values are faster to make again than to keep.
-    rich = Keeper(self.estimator, 0).whole(program, self.frame)
+    rent = self.estimator.rent(self.frame, start.estimate.peak)
+    rich = Keeper(self.estimator, rent).whole(program, self.frame)
     found = min(start, self._outcome(*rich[:2]), key=self._rank)
     if self._fits(found):
       return found
-    lean = Keeper(self.estimator, math.inf).whole(program, self.frame)
-    ways = [(lean, True)]
-    if _has_nested_pairs(lean.steps):
-      ways.append((Keeper(self.estimator, math.inf, False).whole(
-          program, self.frame), False))
-    best, lean, nested = min(
-        ((self._leveled(self._outcome(*kept[:2])), kept, nested)
-         for kept, nested in ways), key=lambda way: self._rank(way[0]))
+    ways = {True: Keeper(self.estimator, math.inf).whole(program, self.frame)}
+    if _has_nested_pairs(ways[True].steps):
+      ways[False] = Keeper(self.estimator, math.inf, False).whole(
+          program, self.frame)
+    cuts = {nested: self._outcome(*kept[:2]) for nested, kept in ways.items()}
+    # Chunks alone repeat nothing. If they fit, they bound what else is tried.
+    alone = None if self._fits(cuts[True]) else self._leveled(start, hasty=True)
+    if alone and self._fits(alone) and (
+        alone.seconds < (1 + _CHEAP) * found.seconds or
+        cuts[True].estimate.peak > start.estimate.peak - self._worth(start)):
+      return alone
+    best, nested = min(((self._leveled(cut, alone), nested)
+                        for nested, cut in cuts.items()),
+                       key=lambda way: self._rank(way[0]))
+    best, lean = min(best, alone or best, key=self._rank), ways[nested]
     if lean.steps and self._fits(best):
       best = min([best, *self._bisected(program, lean, rich, nested, best)],
                  key=self._rank)
-    if lean.steps:  # Chunks of the whole batch need nothing to be made again.
+    if not alone:
       best = min(best, self._leveled(start, best, hasty=True), key=self._rank)
-    return min([best, *self._sinks(self._outcome(*lean[:2]), best)],
+    detours = [self._sunk(cuts[nested], best)]
+    if self.chunk and not self._fits(best) and not self.depth:
+      detours += [self._widest(start), self._parted(start)]
+    return min([best, *(self._leveled(d, best) for d in detours if d)],
                key=self._rank)
 
   def _bisected(self, program: Program, lean: Pick, rich: Pick, nested: bool,
                 best: Outcome) -> Iterator[Outcome]:
     levelings, middle = _LEVELINGS, rich
-    if self.depth or len(program.ops) > _LONG:
+    if self.depth or len(program.ops) > LONG:
       levelings /= 2
     # Chunks can shrink what the layers work in, but hardly by more than this.
     working = min((best.estimate.peak - lean.nbytes) / 4, self.room / 4)
@@ -127,7 +154,7 @@ class Search(Mover):
       else:
         rich, levelings = middle, levelings - 1
       if levelings <= 0 or rich.nbytes <= lean.nbytes or (
-          lean.seconds - rich.seconds <= _MOVE_COST * best.seconds):
+          lean.seconds - rich.seconds <= _FREE * best.seconds):
         break
       price = (lean.seconds - rich.seconds) / (rich.nbytes - lean.nbytes)
       if rich is middle:
@@ -155,34 +182,24 @@ class Search(Mover):
     If ``hasty``, it also gives up after a move that gains little.
     """
     best = outcome
-    if rival and self._fits(rival) and len(outcome.program.ops) > _VERY_LONG:
-      return best
+    slowest = min(rival.seconds if rival and self._fits(rival) else math.inf,
+                  self.deadline)
     for _ in range(_MAX_MOVES):
-      if self._fits(outcome) or (rival and self._fits(rival)
-                                 and outcome.seconds > rival.seconds):
+      if self._fits(outcome) or outcome.seconds > slowest:
         break
-      peak, priced = outcome.estimate.peak, []
-      def wants_more(priced: Any = priced, total: float = outcome.seconds
-                     ) -> bool:
-        return not rival and all(p[1] > _CHEAP * total for p in priced)
-      for new in self._moves(outcome, wants_more):
-        gain = _gain(outcome, new, self.room)
-        if gain >= min(self._worth(outcome), peak - self.room) and (
-            new.estimate.host_bytes
-            <= max(self.host_room, outcome.estimate.host_bytes)):
-          extra = new.seconds - outcome.seconds
-          priced.append((max(extra + _MOVE_COST * outcome.seconds, 0) / gain,
-                         extra, len(priced), new))
-      if not priced:
+      peak = outcome.estimate.peak
+      if not (moved := self._cheapest_move(outcome, slowest - outcome.seconds,
+                                           hasty)):
         break
-      outcome = min(priced)[-1]
+      outcome = moved
       if hasty and outcome.estimate.peak - self.room > (peak - self.room) * 0.7:
         return min(best, outcome, key=self._rank)
       best = min(best, outcome, key=self._rank)
-    return self._coarser(best) if self._fits(best) else best
+    return best
 
-  def _moves(self, outcome: Outcome, wants_more: Callable[[], bool]
-             ) -> Iterator[Outcome]:
+  def _cheapest_move(self, outcome: Outcome, slack: float, hasty: bool
+                     ) -> Outcome | None:
+    """For each byte. A kind of move is tried only if those before are dear."""
     program, estimate = outcome.program, outcome.estimate
     at = int(estimate.used.argmax())
     live = [b for b in estimate.live(at) if b.value in program.producers
@@ -191,80 +208,74 @@ class Search(Mover):
         op for b in live
         if (op := program.producers[b.value]).primitive == "scan"
         and b.value in op.outputs[op.params["carry"]:]))[:2]
-    with contextlib.suppress(order.Cycle):
-      yield from self._chunks(outcome)
-    with contextlib.suppress(order.Cycle):
-      yield from self._joins(outcome, scans)
-    yield from self._finer(outcome, at)
-    yield from self._inside(outcome, at)
-    yield from self._offloads(outcome, at)
-    if wants_more():  # These repeat work, as a leaner cut would.
-      yield from self._checkpoints(outcome, scans)
-      yield from self._cuts(outcome, at, live)
+    kinds = [(math.inf, [self._chunks(outcome, slack),
+                         self._joins(outcome, scans, not hasty),
+                         self._finer(outcome, at)]),
+             (_FREE, [self._inside(outcome, at, slack),
+                      self._offloads(outcome, at)])]
+    if not hasty and math.isinf(slack):  # As a leaner cut, these repeat work.
+      kinds.append((_CHEAP, [self._checkpoints(outcome, scans),
+                             self._cuts(outcome, at, live)]))
+    prices: dict[Outcome, float] = {}
+    for enough, moves in kinds:
+      if any(new.seconds <= (1 + enough) * outcome.seconds for new in prices):
+        break
+      for move in moves:
+        with contextlib.suppress(order.Cycle):
+          prices.update((new, price) for new in move
+                        if (price := self._price(outcome, new)) < math.inf)
+    return min(prices, key=lambda new: (prices[new], new.seconds), default=None)
 
-  def _inside(self, outcome: Outcome, at: int) -> Iterator[Outcome]:
+  def _inside(self, outcome: Outcome, at: int, slack: float
+              ) -> Iterator[Outcome]:
     program, estimate = outcome.program, outcome.estimate
     if self.depth >= _MAX_DEPTH or not program.ops or (
         not program.ops[at].bodies or estimate.inner[at] < min(
             2 * self._worth(outcome), estimate.peak - self.room)):
       return
     look = lambda op: (op.primitive, [v.shape for v in op.outputs])
-    steps, ops = [], list(program.ops)
+    # A call that was planned for more room is planned anew, not twice over.
+    earlier = {step.call: j for j, step in enumerate(outcome.steps)
+               if isinstance(step, plan.Inside)
+               and plan.Join(step.call) not in outcome.steps[j:]}
+    steps, ops = list(outcome.steps), list(program.ops)
     for i, op in enumerate(program.ops):
       if estimate.used[i] > self.room and look(op) == look(program.ops[at]):
-        inner = max(e.peak for e in self.estimator.bodies(op))
-        room = self.room - int(estimate.used[i] - inner)
-        # If the rest alone is too much, stop where more would gain little.
-        room = room if room > 0 else max(self.room // 8, -room // 32)
-        search = dataclasses.replace(
-            self, room=room, depth=self.depth + 1, grain=self._worth(outcome),
-            chunk_depth=self.chunk_depth + bool(op.params.get("purpose")),
-            host_room=max(self.host_room - estimate.host_bytes, 0))
-        found = [
-            dataclasses.replace(search, frame=frame_of(op, k))._in_body(body)
-            for k, body in enumerate(op.bodies)]
+        j = earlier.get(op.name, len(steps))
+        bodies = (self._after(outcome.steps[:j]).op_named[op.name].bodies
+                  if op.name in earlier else op.bodies)
+        found = [self._within(outcome, i, k, slack)._in_body(body)
+                 for k, body in enumerate(bodies)]
         if any(f.steps for f in found):
-          steps.append(plan.Inside(op.name, tuple(f.steps for f in found)))
+          steps[j:j + 1] = [plan.Inside(op.name, tuple(f.steps for f in found))]
           ops[i] = op.replace(bodies=[f.program for f in found])
-    if steps:
-      yield self._outcome((*outcome.steps, *steps), program.with_ops(ops))
+    if tuple(steps[:len(outcome.steps)]) != outcome.steps:
+      yield from filter(None, [self._amended(steps)])
+    elif len(steps) > len(outcome.steps):
+      yield self._outcome(tuple(steps), program.with_ops(ops))
+
+  def _within(self, outcome: Outcome, at: int, body: int, slack: float
+              ) -> Search:
+    op, estimate = outcome.program.ops[at], outcome.estimate
+    inner = self.estimator.bodies(op)
+    room = self.room - int(estimate.used[at] - max(e.peak for e in inner))
+    return dataclasses.replace(
+        self, frame=frame_of(op, body), depth=self.depth + 1,
+        # If the rest alone is too much, stop where more would gain little.
+        room=room if room > 0 else max(self.room // 8, -room // 32),
+        host_room=max(self.host_room - estimate.host_bytes, 0),
+        chunk_depth=self.chunk_depth + bool(op.params.get("purpose")),
+        grain=self._worth(outcome),
+        deadline=inner[body].seconds.total + slack / max(op.trips[body], 1))
 
   def _in_body(self, body: Program) -> Outcome:
     known = self.exhausted.get(body)
     if known and not self._fits(known):
       return known
     found = self.best(body)
-    if not self._fits(found):
+    if not self._fits(found) and math.isinf(self.deadline):
       self.exhausted[body] = found
-      self.exhausted[found.program] = found._replace(steps=())
     return found
-
-  def _sinks(self, outcome: Outcome, rival: Outcome) -> Iterator[Outcome]:
-    """That gains only once the value is in chunks, in and before its loop."""
-    program, estimate = outcome.program, outcome.estimate
-    names = tuple(dict.fromkeys(
-        x.name for op in program.ops
-        if op.primitive in ("scan", "while") and not op.params.get("purpose")
-        for x in op.inputs if x not in op.groups(op.inputs)[1]
-        and x.nbytes * 8 >= min(estimate.peak, rival.estimate.peak)
-        and x in program.producers
-        and not program.producers[x].bodies))
-    if names:
-      yield self._leveled(self._then(outcome, plan.Sink(names)), rival)
-
-
-def _gain(old: Outcome, new: Outcome, room: int) -> float:
-  """How much lower the highest hill is, less half of what another one rose."""
-  before = {op.name: n for op, n in zip(old.program.ops, old.estimate.used)}
-  if old.program.ops:
-    del before[old.program.ops[int(old.estimate.used.argmax())].name]
-  height, rise = room, 0
-  for op, n in zip(new.program.ops, new.estimate.used.tolist()):
-    if op.name not in before:
-      height = max(height, n)
-    elif n > room:
-      rise = max(rise, n - max(before[op.name], room))
-  return old.estimate.peak - height - rise / 2
 
 
 def _has_nested_pairs(steps: plan.Steps) -> bool:
