@@ -42,6 +42,11 @@ def convolutional(tuning: str) -> tuple[Any, Any]:
   return jax.jit(jax.grad(loss)), ([params] * 8, x)
 
 
+TUNINGS = {
+    language_model: ["products saved", "each layer", "+ chunked attention"],
+    convolutional: ["every other", "products saved", "each layer"]}
+
+
 def real_peak(limit: str) -> None:
   """In a process of its own, since the high-water mark never falls."""
   def loss(ws: list[jax.Array], x: jax.Array) -> jax.Array:
@@ -65,9 +70,7 @@ def medians(calls: dict[Any, Any], rounds: int) -> dict[Any, float]:
 
 def clock() -> None:
   print("| Model | Tuning | MiB | By hand, ms | Fitted | Ratio | Estimate |")
-  for build, tunings in [
-      (language_model, ["products saved", "each layer", "+ chunked attention"]),
-      (convolutional, ["every other", "products saved", "each layer"])]:
+  for build, tunings in TUNINGS.items():
     calls, rows = {}, {}
     for tuning in tunings:
       tuned, args = build(tuning)
@@ -101,23 +104,22 @@ def programs() -> None:
 
 def first_call() -> None:
   """The time until the first results, with nothing in JAX's caches."""
-  for build, tuning in [(language_model, "+ chunked attention"),
-                        (convolutional, "each layer")]:
-    tuned, args = build(tuning)
-    limit = measure.device_bytes(tuned.lower(*args).compile())
-    with tempfile.TemporaryDirectory() as folder:
-      def call(plans: Any, build: Any = build, limit: int = limit,
-               args: Any = args) -> Any:
-        jax.clear_caches()
-        step = jax.jit(build("none")[0].__wrapped__)
-        return (fit_memory(step, limit, plans=plans) if plans is not None
-                else step)(*args)
-      plain, searched, stored = medians({
-          plans: functools.partial(call, plans)
-          for plans in (None, False, folder)}, 3).values()
-    print(f"{build.__name__}: plain {plain:.1f} s, fitted "
-          f"{searched / plain:.2f} times that, and {stored / plain:.2f} with a "
-          "stored plan", flush=True)
+  def call(step: Any, args: Any, limit: int = 0, plans: Any = False) -> Any:
+    jax.clear_caches()
+    step = jax.jit(step.__wrapped__)
+    return (fit_memory(step, limit, plans=plans) if limit else step)(*args)
+
+  print("| Model | Tuning | Plain, s | Fitted, over that | Stored plan |")
+  for build, tunings in TUNINGS.items():
+    for tuning in tunings:
+      tuned, args = build(tuning)
+      limit = measure.device_bytes(tuned.lower(*args).compile())
+      with tempfile.TemporaryDirectory() as folder:
+        plain, searched, stored = medians({
+            how: functools.partial(call, build("none")[0], args, *how)
+            for how in [(), (limit,), (limit, folder)]}, 3).values()
+      print(f"| {build.__name__} | {tuning} | {plain:.1f} | "
+            f"{searched / plain:.2f} | {stored / plain:.2f} |", flush=True)
 
 
 def memory() -> None:

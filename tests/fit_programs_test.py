@@ -25,7 +25,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.custom_partitioning import custom_partitioning
 import jax.numpy as jnp
 
-from fit_programs import CASES, assert_same, needs, normal
+from fit_programs import CASES, assert_same, mlp, needs, normal, weights
 
 jax.config.parse_flags_with_absl()
 jtu.request_cpu_devices(2)
@@ -78,6 +78,48 @@ def on_host(tree):
       a, a.sharding.with_memory_kind("pinned_host")), tree)
 
 
+def distances(a, b):
+  return (a * a).sum(1)[:, None] + (b * b).sum(1)[None] - 2 * a @ b.T
+
+
+@jax.grad
+def chamfer(a, b):
+  d = distances(a, b)
+  return d.min(0).mean() + d.min(1).mean()
+
+
+@jax.grad
+def contrastive(a, b):
+  return sum(jnp.diag(jax.nn.log_softmax(99 * a @ b.T, axis)).sum()
+             for axis in (0, 1))
+
+
+@jax.grad
+def without_the_diagonal(a, b):
+  return jnp.exp(a @ b.T).at[jnp.diag_indices(len(a))].set(0).var()
+
+
+@jax.grad
+def through_sinkhorn(a, b):
+  cost = 50 * distances(a, b)
+  def step(g, _):
+    f = -jax.nn.logsumexp(g[None] - cost, 1)
+    return -jax.nn.logsumexp(f[:, None] - cost, 0), None
+  return (lax.scan(step, 0 * b[:, 0], length=3)[0] ** 2).sum()
+
+
+def unrolled_sinkhorn(a, b):
+  kernel, v = jnp.exp(-50 * distances(a, b)), jnp.ones(len(b))
+  for _ in range(6):
+    v = 1 / (kernel.T @ (1 / (kernel @ v)))
+  return v
+
+
+def mutual_neighbors(a, b):
+  d = distances(a, b)
+  return d.argmin(0), d.argmin(1)
+
+
 class Base(jtu.JaxTestCase):
 
   def assertFits(self, step, limit, *args):
@@ -99,6 +141,18 @@ class ProgramsTest(Base):
     plain, by_hand, args = case()
     self.assertFits(jax.jit(plain), 1.25 * needs(jax.jit(by_hand), *args),
                     *args)
+
+  @parameterized.named_parameters(
+      (f.__name__, f) for f in (chamfer, contrastive, without_the_diagonal,
+                                through_sinkhorn, unrolled_sinkhorn,
+                                mutual_neighbors))
+  def test_matrix_that_is_read_along_both_axes(self, f):
+    self.assertFits(jax.jit(f), MIB, normal(0, 1024, 4), normal(1, 1024, 4))
+
+  def test_maximum_over_the_only_long_axis(self):
+    loss = lambda ws, points: (mlp(ws, points).max(0) ** 2).sum()
+    self.assertFits(jax.jit(jax.grad(loss)), MIB, weights(3, 64, 256),
+                    64 * normal(2, 4096, 3))
 
   def test_dropout_draws_the_same_mask(self):
     def loss(qkv, key):

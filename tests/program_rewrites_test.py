@@ -15,6 +15,7 @@
 import functools
 import json
 import pickle
+from unittest import mock
 
 from absl.testing import absltest, parameterized
 import hypothesis as hp
@@ -30,6 +31,7 @@ from jax._src.remat.ops import axes
 from jax._src.remat.ops import table
 from jax._src.remat.program import read
 from jax._src.remat.program.graph import Frame, Op, Program
+from jax._src.remat.rewrite import checkpoints
 from jax._src.remat.rewrite import steps
 from jax.ad_checkpoint import declare_axes
 import jax.numpy as jnp
@@ -278,6 +280,78 @@ class RewritesTest(jtu.JaxTestCase):
     compiled = jax.jit(step, donate_argnums=0).lower(ws, ws[0, :1]).compile()
     self.assertLess(compiled.memory_analysis().temp_size_in_bytes,
                     ws.nbytes / 4)
+
+  def test_joined_sum_in_a_loop_is_in_place(self):
+    def accumulate(ws, xs):
+      return lax.scan(lambda total, x: (total + update(ws, x), None), 0 * ws,
+                      xs)[0]
+    args = np.ones((64, 32, 32), "float32"), np.ones((2, 1, 32), "float32")
+    program = steps.prepared(program_of(accumulate, *args))
+    outer = program.ops[-1]
+    inner = [op for op in outer.bodies[0].ops if op.bodies][1]
+    step = jax.jit(emit.as_function(steps.rewritten(
+        program, [plan.Inside(outer.name, ((plan.Join(inner.name),),))])))
+    self.assertAllClose(step(*args), [accumulate(*args)], rtol=1e-4)
+    temporary = step.lower(*args).compile().memory_analysis().temp_size_in_bytes
+    self.assertLess(temporary, args[0].nbytes / 4)
+
+  def test_reversal_leaves_stacks_on_the_host_alone(self):
+    program = steps.prepared(program_of(update, WS, X))
+    first = next(op for op in program.ops if op.bodies)
+    moved = steps.rewritten(
+        program, [plan.ToHost(tuple(v.name for v in first.outputs))])
+    self.assertIsNotNone(checkpoints.reverser(program, first))
+    self.assertIsNone(checkpoints.reverser(moved, moved.op_named[first.name]))
+
+  def test_arithmetic_on_copies_gets_no_barrier_of_its_own(self):
+    program = program_of(lambda x: (lambda y: (y @ WS[0], y * y))(jnp.sin(x)),
+                         X)
+    tied = program.with_ops([op.replace(tied=not op.is_heavy)
+                             for op in program.ops])
+    self.assertEqual(
+        [eqn.primitive.name
+         for eqn in jax.make_jaxpr(emit.as_function(tied))(X).eqns],
+        ["optimization_barrier", "sin", "dot_general", "mul"])
+
+  @parameterized.product(count=[2, 3, 8], drift=[0, 1e-6, -1e-6])
+  def test_maximum_over_chunks_keeps_its_gradient(self, count, drift):
+    """Even if what is made again differs a little, as fusion may cause."""
+    f = jax.grad(lambda w, x: (jnp.sin(x @ w).max(0) ** 2).sum(), (0, 1))
+    # With the same bits, a tie across chunks is shared as it is in JAX.
+    x = np.concatenate([X, X[:2] + bool(drift)])
+    program = program_of(f, WS[0], x)
+    program = steps.rewritten(
+        program, [plan.Chunk((program.ops[0].name,), 0, 0, count)])
+    self.assertNotIn((8, 4), [v.shape for op in program.walk()
+                              for v in op.outputs if op.primitive == "sin"])
+    bind = emit._bind
+    def drifting(op, args):
+      drifts = op.again and op.primitive == "sin"
+      return [y + drift if drifts else y for y in bind(op, args)]
+    with mock.patch.object(emit, "_bind", drifting):
+      got = run(program, WS[0], x)
+    self.assertAllClose(got, list(f(WS[0], x)), rtol=1e-4, atol=1e-5)
+
+  @parameterized.parameters(
+      (lambda s, m, c: (m * s + m).sum(0) - (s.T / 2) @ m[:, 0], True),
+      (lambda s, m, c: (jnp.where(m > 0, s, m) + c).sum(), True),
+      (lambda s, m, c: (m * (s - s.sum(0)[None])).sum(1), True),
+      (lambda s, m, c: (s * s).sum(), False),
+      (lambda s, m, c: (m / (s + 9)).sum(), False),
+      (lambda s, m, c: (c * s).sum(), False),
+      (lambda s, m, c: lax.reduce_precision(s, 8, 2).sum(), False),
+      (lambda s, m, c: -s, False))
+  def test_only_linear_readers_move_into_a_scan(self, read, moves):
+    def f(m, xs):
+      add = lambda sc, x: ((sc[0] + jnp.sin(m * x + sc[1]), sc[1] + x), None)
+      total, count = lax.scan(add, (m, xs[0]), xs)[0]
+      return read(total, m, count)
+    program = program_of(f, WS[0], X[0])
+    scan = next(op for op in program.ops if op.bodies)
+    new = steps.rewritten(program, [plan.Drain((scan.outputs[0].name,))])
+    self.assertEqual(scan.outputs[0] not in new.producers, moves)
+    self.assertAllClose(run(new, WS[0], X[0]), [f(WS[0], X[0])], rtol=1e-4,
+                        atol=1e-5)
 
   def test_names_and_digest_depend_on_the_program_alone(self):
     digest = lambda f: read.digest(program_of(functools.partial(f), WS, X))

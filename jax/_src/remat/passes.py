@@ -14,8 +14,8 @@
 
 """A function's forward and backward passes, as one program and as two jaxprs.
 
-The backward pass is traced once for the plan, and again when its cotangents
-are known: a result that has none must not be differentiated. The plan's steps
+The backward pass is traced once for the plan, and again if some cotangents turn
+out to be zero: such a result must not be differentiated. The plan's steps
 name only values of the forward pass, so they apply to both.
 """
 
@@ -23,6 +23,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 import dataclasses
+import functools
 from typing import Any
 
 from jax._src import ad_util
@@ -37,7 +38,7 @@ from jax._src.interpreters import partial_eval as pe
 from jax._src.remat import plan
 from jax._src.remat.apply import emit
 from jax._src.remat.program import layouts
-from jax._src.remat.program.graph import Program, Value
+from jax._src.remat.program.graph import Program, Value, without_collections
 from jax._src.remat.program.prune import pruned
 from jax._src.remat.program.read import Reader
 from jax._src.remat.rewrite import pairs
@@ -67,17 +68,19 @@ class Linearized:
        self.linear) = ad.linearize_jaxpr(jaxpr, nonzeros, is_vjp=True)
     self.num_results, _, self._num_structured = map(len, outs.unpack())
     self.in_avals, self.has_open_count = jaxpr.in_avals, False
-    self._trial: Any = None
+    self.all_cotangents = (True,) * sum(self.nonzero_results)
+    self.backward = functools.cache(self._backward)
 
   def can_transpose(self) -> bool:
     """False if only some cotangents might have a backward pass."""
     try:
-      self._trial, _ = self.backward((True,) * sum(self.nonzero_results))
+      self.backward(self.all_cotangents)
     except Exception:  # JAX's own split raises it again, if it matters.
       return False
     return True
 
-  def backward(self, nonzero: tuple[bool, ...]) -> tuple[core.Jaxpr, PyTreeDef]:
+  def _backward(self, nonzero: tuple[bool, ...]
+                ) -> tuple[core.Jaxpr, PyTreeDef]:
     """From residuals and nonzero cotangents, to gradients and logs."""
     linear, n, trees = self.linear, len(self._forwarded), []
     residuals, tangents, structured = split_list(
@@ -99,11 +102,10 @@ class Linearized:
     with config.tracing_for_plan(True):
       return emit.traced(backward, avals), trees[0]
 
-  def joint(self, checkpoints: int, backward: core.Jaxpr | None = None
-            ) -> Program:
+  def joint(self, checkpoints: int, nonzero: tuple[bool, ...]) -> Program:
     readers = [Reader(False, checkpoints, prefix) for prefix in ("", "back/")]
     first, second = map(Reader.program, readers,
-                        (self._forward, backward or self._trial))
+                        (self._forward, self.backward(nonzero)[0]))
     self.has_open_count = any(r.has_open_count for r in readers)
     results, rest, structured = split_list(first.outputs, [
         self.num_results,
@@ -118,7 +120,9 @@ class Linearized:
 class Passes:
   """The steps of a plan that settle what is saved, carried out."""
 
-  def __init__(self, linearized: Linearized, found: plan.Plan) -> None:
+  def __init__(self, linearized: Linearized, found: plan.Plan, joint: Program
+               ) -> None:
+    """``joint`` is the program that was planned, with all cotangents."""
     self._linearized, self._checkpoints = linearized, found.while_checkpoints
     self._steps = [
         s for s in found.steps
@@ -126,7 +130,7 @@ class Passes:
         and not getattr(s, "first", getattr(s, "scan", "")).startswith("back/")
         or isinstance(s, plan.Cut) and s.at == pairs.WALL]
     self._backward: dict[tuple[bool, ...], tuple[Closed, PyTreeDef]] = {}
-    first, _, crossing = self._halves(None)
+    first, _, crossing = self._usual = self._halves(joint)
     self.nonzero_results = linearized.nonzero_results
     self.saved_arguments = [i for i, x in enumerate(first.inputs)
                             if x in crossing]
@@ -140,16 +144,17 @@ class Passes:
     self.effects = {e for e in linearized.linear.effects
                     if not isinstance(e, effects.JaxprInputEffect)}
 
-  def _halves(self, backward: core.Jaxpr | None) -> pairs.Sides:
-    joint = self._linearized.joint(self._checkpoints, backward)
+  def _halves(self, joint: Program) -> pairs.Sides:
     return pairs.split(steps.rewritten(joint, self._steps),
                        self._linearized.num_results)
 
+  @without_collections()
   def backward(self, nonzero: tuple[bool, ...]) -> tuple[Closed, PyTreeDef]:
     """It takes the residuals, and then the nonzero cotangents."""
     if nonzero not in self._backward:
-      jaxpr, tree = self._linearized.backward(nonzero)
-      _, second, crossing = self._halves(jaxpr)
+      _, tree = self._linearized.backward(nonzero)
+      _, second, crossing = self._usual if all(nonzero) else self._halves(
+          self._linearized.joint(self._checkpoints, nonzero))
       named = {v.name: v for v in crossing}
       inputs: list[Value] = [named.pop(v.name, v) for v in self._residuals]
       if named:

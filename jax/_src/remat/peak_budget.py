@@ -48,7 +48,7 @@ from jax._src.remat import target as target_lib
 from jax._src.remat.apply import emit
 from jax._src.remat.ir import units
 from jax._src.remat.program import layouts
-from jax._src.remat.program.graph import Frame, Program
+from jax._src.remat.program.graph import Frame, Program, without_collections
 from jax._src.remat.program.read import Reader
 from jax._src.remat.report import advice
 from jax._src.remat.rewrite import steps
@@ -200,18 +200,20 @@ def _searched(policy: PeakBudget, target: target_lib.Target, frame: Frame,
 
 
 @weakref_lru_cache
+@without_collections()
 def _planned_passes(jaxpr: core.Jaxpr, nonzeros: tuple[bool, ...],
                     policy: PeakBudget, target: target_lib.Target
                     ) -> tuple[passes_lib.Passes, tuple[str, ...]] | None:
   linearized = passes_lib.Linearized(jaxpr, nonzeros)
   if not linearized.can_transpose():
     return None
-  read = functools.cache(linearized.joint)
+  read = functools.cache(functools.partial(linearized.joint,
+                                           nonzero=linearized.all_cotangents))
   frame = Frame(counted=frozenset(range(len(jaxpr.outvars))))
   read(WHILE_CHECKPOINTS[0])
   search, found, outcome = _searched(policy, target, frame, read,
                                      linearized.has_open_count)
-  return (passes_lib.Passes(linearized, found),
+  return (passes_lib.Passes(linearized, found, read(found.while_checkpoints)),
           policy._warnings(jaxpr, search, outcome))
 
 
@@ -222,6 +224,7 @@ class Planned(NamedTuple):
 
 
 @weakref_lru_cache
+@without_collections()
 def _planned_run(jaxpr: core.Jaxpr, policy: PeakBudget,
                  target: target_lib.Target) -> Planned:
   if jaxpr.is_high and any(a.is_high for a in (*jaxpr.in_avals,

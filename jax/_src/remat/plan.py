@@ -79,6 +79,12 @@ class Sink(Step):
 
 
 @dataclasses.dataclass(frozen=True)
+class Drain(Step):
+  """Moves the linear readers of these running sums into their scans."""
+  values: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
 class ToHost(Step):
   """Lets these values wait on the host."""
   values: tuple[str, ...]

@@ -59,6 +59,7 @@ _GAIN = 0.02  # The share of the time that is worth one more compilation.
 # a GPU autotuning would allocate its buffers.
 _HOPELESS = 2
 _DOUBT = 1.2  # How far above the room a lower bound may be, and yet be wrong.
+_MANY, _LEAST_ERROR = 16, 0.75
 # The warning that a little more memory would be much faster.
 _LITTLE_MORE, _MUCH_FASTER, _NOTICEABLE_SECONDS = 0.1, 1.2, 0.01
 
@@ -171,7 +172,11 @@ class Trials:
     if ideal(written.program(), written.frame).peak > _DOUBT * max(room, 0):
       return None
     real = self.estimator(written.program(), written.frame)
-    if real.peak * (self._lessons.error or 0) > _DOUBT * room:
+    # Over many values, the errors of the estimate mostly cancel.
+    at = int(real.used.argmax())
+    largest = max([real.inner[at], *(b.nbytes for b in real.live(at))])
+    error = self._lessons.error or _LEAST_ERROR * (largest * _MANY < real.peak)
+    if real.peak * error > _DOUBT * room:
       return None
     return self._compiled(None, written.program(), real, written.traced)
 
@@ -211,7 +216,7 @@ class Trials:
         if room - used < _IDLE * self.limit or not is_new or (
             lesson and self._is_near_best(trial, room / used)):
           return
-        more = min(peak * min(room / used, 2) * 0.98, (goal + too_much) / 2)
+        more = min(peak * min(room / used, 3) * 0.98, (goal + too_much) / 2)
         if more <= goal:
           return
         goal = more

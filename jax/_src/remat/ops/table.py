@@ -171,7 +171,8 @@ _add("cond custom_linear_solve scan shard_map while", Kind.CALL,
 _add("take_chunk", Kind.SLICE, axes.where_unchanged)
 _add("put_chunk", Kind.UPDATE, axes.where_unchanged)
 _add("fill", Kind.ARITHMETIC, axes.elementwise)
-_add("combine if_leading leading select widen", Kind.ARITHMETIC, axes.elementwise)
+_add("combine if_leading leading select widen", Kind.ARITHMETIC,
+     axes.elementwise)
 _add("regroup", Kind.VIEW, axes.reshape, linear=True)
 _add("bits_at", Kind.RANDOM, axes.bits_at)
 _add("shifted where_owned", Kind.ARITHMETIC, "it is for one chunk")

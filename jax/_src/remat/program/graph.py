@@ -22,15 +22,18 @@ readers. Each `Program` is a scope of its own.
 from __future__ import annotations
 
 import collections
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Generator, Hashable, Iterable, Mapping, Sequence
+import contextlib
 import dataclasses
 import functools
+import gc
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jax._src import core
+from jax._src import dtypes
 from jax._src import source_info_util
 from jax._src.remat.ir import sizes
 from jax._src.remat.ops import table
@@ -42,6 +45,16 @@ Layout = Mapping[Hashable, tuple[int, int]]
 
 ASSUMED_WHILE_TRIPS = 16
 _EXPANDS = 8  # A result this many times its operands is cheaper made than read.
+
+
+@contextlib.contextmanager
+def without_collections() -> Generator[None]:
+  """Programs hold no cycles, and half of the time would go on looking."""
+  with contextlib.ExitStack() as stack:
+    if gc.isenabled():
+      gc.disable()
+      stack.callback(gc.enable)
+    yield
 
 
 class Value:
@@ -186,6 +199,13 @@ class Op:
     """Whether it is a product like a weight's gradient."""
     return self.kind is Kind.PRODUCT and len(self.inputs[0].shape) > 1 and any(
         a.operands[0] == 0 and a.results[0] == ADD for a in self.axes)
+
+  @property
+  def keeps_terms(self) -> bool:
+    """Whether it is precise enough for the terms of a sum to go one by one."""
+    return self.params.get("mantissa_bits", 23) >= 23 and all(
+        v.is_array and dtypes.issubdtype(v.dtype, np.inexact)
+        and v.dtype.itemsize >= 4 for v in (*self.inputs[-1:], *self.outputs))
 
   @property
   def is_loop(self) -> bool:

@@ -26,6 +26,7 @@ softmax, and of clipping by a norm.
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Sequence
 import dataclasses
 import functools
@@ -44,7 +45,7 @@ from jax._src.remat.rewrite.through import Passage
 # Between stages, a value is stored if it is this much smaller than the seed and
 # below the floor, or if it is tiny.
 _SMALL, _TINY = 4, 64
-MAX_STAGES = 6  # Each makes its slices again, so more would rarely be best.
+_MAX_RUNS = 5  # Of a member, on average. More would rarely be best.
 
 
 class Stage(NamedTuple):
@@ -160,7 +161,7 @@ class Region:
 
   @functools.cached_property
   def stages(self) -> list[Stage]:
-    """None if there would be too many."""
+    """Empty if they would repeat too much."""
     program, members = self.program, self.members
     level: dict[Op, int] = {}
     whole_in: dict[Value, int] = {}  # The first stage that can read it whole.
@@ -179,14 +180,15 @@ class Region:
                   default=0)
       if op in members:
         level[op] = first
-        if first >= MAX_STAGES and not self.scan:
-          return []
       whole_in.update(dict.fromkeys(op.outputs, first + 1))
 
     stored = {v for v, d in self.dims.items() if v in program.results or any(
         r not in members or not self._takes_slice(r, v, d)
         for r in program.readers.get(v, ()))}
-    stages, size = [], self.seeds[0].size
+    by_level = collections.defaultdict(list)
+    for op, s in level.items():
+      by_level[s].append(op)
+    stages, runs, size = [], 0, self.seeds[0].size
     small = min(size / _SMALL, max(self.floor, size / _TINY))
     for s in range(max(level.values(), default=-1), -1, -1):
       def is_read(x: Value, s: int = s) -> bool:
@@ -195,11 +197,12 @@ class Region:
         if x.size <= small and x not in program.exact:
           stored.add(x)
         return x in stored
-      results = [v for op in members if level[op] == s for v in op.outputs
-                 if v in stored]
+      results = [v for op in by_level[s] for v in op.outputs if v in stored]
       if results or self.scan and not s:
         results.sort(key=lambda v: program.positions[program.producers[v]])
         stages.append(Stage(program.ancestors(results, is_read), results))
+        if (runs := runs + len(stages[-1].ops)) > _MAX_RUNS * len(members):
+          return []
     return stages[::-1]
 
   @functools.cached_property

@@ -29,7 +29,7 @@ from jax._src.remat.program.prune import pruned
 from jax._src.remat.rewrite import slices
 from jax._src.remat.rewrite import through
 
-_SMALLER = 4  # A value this much smaller than the constant is passed in.
+SMALLER = 4  # A value this much smaller may enter or leave a loop whole.
 
 
 def sunk(program: Program, step: Sink) -> Program:
@@ -72,7 +72,7 @@ def _into(program: Program, loop: Op, values: Collection[Value], tag: str
   for x in consts:
     if x in values:
       stop = lambda v, x=x: v in names or not program.producers[v].repeats or (
-          v.size * _SMALLER <= x.size and v is not x) or bool(
+          v.size * SMALLER <= x.size and v is not x) or bool(
               program.producers[v].bodies)
       ops += [op.copy(names, tag, again=True, tied=False)
               for op in program.ancestors([x], stop)]

@@ -26,6 +26,7 @@ from jax._src.remat.program.graph import Op, Program
 from jax._src.remat.rewrite import checkpoints
 from jax._src.remat.rewrite import chunk
 from jax._src.remat.rewrite import cut
+from jax._src.remat.rewrite import drain
 from jax._src.remat.rewrite import host
 from jax._src.remat.rewrite import pairs
 from jax._src.remat.rewrite import sink
@@ -96,4 +97,4 @@ _REWRITES: dict[type, Callable[[Program, Any], Program]] = {
     plan.Cut: cut.cut, plan.Pair: _pair, plan.Chunk: chunk.chunked,
     plan.Join: _join, plan.Sink: sink.sunk, plan.ToHost: host.offloaded,
     plan.Checkpoints: checkpoints.checkpointed, plan.Inside: _inside,
-    plan.Tie: _tie}
+    plan.Tie: _tie, plan.Drain: drain.drained}

@@ -211,9 +211,8 @@ class _Follower:
       fine = addable[0] and not any(parts[1:])
     elif not any(parts):
       return
-    elif found or not all(v.dtype.kind in "fc" and v.dtype.itemsize >= 4
-                          for v in (*op.inputs, *op.outputs)):
-      fine = False  # Narrow parts would each be rounded.
+    elif found or not op.keeps_terms:
+      fine = False
     else:
       fine = (op.entry.linear and all(addable)
               or op.primitive == "mul" and sum(parts) == 1)

@@ -33,7 +33,7 @@ from jax._src.remat.search.estimate import Estimate, Estimator
 _FLOORS = 3, 48, 2**62  # The seed's size over a region's smallest value's.
 _SEEDS, _PROPOSALS = 3, 3
 _DOUBT = 2.5  # How far off a rough price may be.
-_WIDE = 400  # Operations, above which only the first seed gets wide regions.
+WIDE = 400  # Operations, above which only the first chunks get wide regions.
 
 
 class Proposal(NamedTuple):
@@ -71,7 +71,7 @@ def proposals(estimator: Estimator, program: Program, estimate: Estimate,
                   if b.value in program.producers
                   and _look(program, b.value) == _look(program, seed)
                   and estimate.used[b.start:b.end + 1].max(initial=0) > room)
-    widens = tried == 1 and (is_first or len(program.ops) <= _WIDE)
+    widens = tried == 1 and (is_first or len(program.ops) <= WIDE)
     for region in _regions(estimator, program, seed, widens):
       key = frozenset((op, p.axis) for op, p in region.members.items())
       if key in found or not region.stages:

@@ -115,9 +115,9 @@ class Estimator:
     return [self(body, frame_of(op, i)) for i, body in enumerate(op.bodies)]
 
   def rent(self, frame: Frame, peak: int) -> float:
-    """The seconds that each byte of this peak adds."""
+    """The seconds that it takes merely to have so much memory."""
     return 0 if frame.is_body or self.cost or peak <= _RECYCLED else (
-        self.compiler.first_touch / self.bandwidth)
+        self.compiler.first_touch * peak / self.bandwidth)
 
   def alone(self, op: Op) -> float:
     """The seconds that one more run of ``op`` adds."""
@@ -177,6 +177,9 @@ class Estimator:
       if self.compiler.transposes:
         scratch += (copied := _copied_on_cpu(op, turned))
         traffic += 2 * copied
+    if self.compiler.widens and op.is_heavy and op.primitive != "dot_general":
+      scratch += 2 * sum(x.nbytes for x in (*op.inputs, *op.outputs)
+                         if x.dtype == dtypes.bfloat16)
     moving = traffic / self.bandwidth
     return Seconds(busy * (busy > moving), moving * (busy <= moving),
                    target.launch_seconds, sent / self.peer_bandwidth), scratch
@@ -218,14 +221,15 @@ class Estimator:
                              if not op.bodies), 0, 0, 0, 0)
     buffers = _buffers(program, frame, fused)
     for b in buffers if self.compiler.widens else ():
-      if b.value.dtype == dtypes.bfloat16 and _is_widened(program, b.value):
+      if b.value.dtype == dtypes.bfloat16 and {Kind.REDUCTION} == {
+          op.kind for op in program.readers.get(b.value, ())}:
         b.nbytes *= 2
     changes = np.zeros(n + 2, np.int64)
     np.add.at(changes, [b.start for b in buffers], [b.nbytes for b in buffers])
     np.add.at(changes, [b.end + 1 for b in buffers],
               [-b.nbytes for b in buffers])
     used = (changes.cumsum()[:-1] + inner)[:max(n, 1)]
-    seconds[1] += self.rent(frame, used.max()) * used.max()
+    seconds[1] += self.rent(frame, int(used.max()))
     return Estimate(used, inner, buffers, Seconds(*map(float, seconds)),
                     host_bytes, sent)
 
@@ -250,13 +254,6 @@ def _copied_on_cpu(op: Op, turned: Collection[Value]) -> int:
   return sum(x.nbytes for x, copied in [(lhs, not ordered and free > 1),
                                         (rhs, False)]
              if copied or x in turned and len(x.shape) > 2)
-
-
-def _is_widened(program: Program, v: Value) -> bool:
-  readers = program.readers.get(v, ())
-  return bool(readers) and all(op.kind is Kind.REDUCTION for op in readers) or (
-      any(op and op.is_heavy and not op.bodies and op.primitive != "dot_general"
-          for op in (program.producers.get(v), *readers)))
 
 
 def _working_carries(op: Op) -> int:

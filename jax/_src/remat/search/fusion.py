@@ -70,8 +70,13 @@ class Fusion:
     self.copied_rows: list[Value] = []
     self.turned: set[Value] = set()
     self.added: set[Value] = set()  # What goes straight into a sum.
+    # A CPU's library sums a product at once. Its factors are stored for it, and
+    # other kernels still compute the cheap ones for themselves.
+    self._products: set[Op] = set()
+    self._factors: dict[Value, Kernel | None] = {}
+    self.fused: dict[Value, Kernel] = {}
+    fused = self.fused
     stored, readers = self._demands(program, frame, compiler)
-    fused: dict[Value, Kernel] = {}
     for i in frame.rows:
       if (x := program.inputs[i]) in stored and not x.on_host:
         self.copied_rows.append(x)
@@ -88,7 +93,7 @@ class Fusion:
             self.memory[v] = self.memory.get(x, x)
         if op.inputs:
           continue
-      kernel = self._kernel(op, fused, compiler)
+      kernel = self._kernel(op, compiler)
       # On a CPU, random bits come from a loop of their own.
       can_fuse = kind is compiler.repeats or op.is_fusible and (
           kind is not Kind.RANDOM)
@@ -98,11 +103,13 @@ class Fusion:
         fused.update(dict.fromkeys(op.outputs, kernel))
       else:
         self.kernels[op] = kernel
-    self.fused = fused
+        if can_fuse and (v := op.outputs[0]) in self._factors and (
+            sum(kernel.reads.values()) < 1.5 * v.nbytes
+            and _stays_fused(v, kernel, 2, compiler)):
+          self._factors[v] = kernel
 
-  def _kernel(self, op: Op, fused: dict[Value, Kernel], compiler: Compiler
-              ) -> Kernel:
-    kind, work, size = op.kind, 0., 0
+  def _kernel(self, op: Op, compiler: Compiler) -> Kernel:
+    kind, fused, work, size = op.kind, self.fused, 0., 0
     for v in op.inputs[:1] if kind is Kind.REDUCTION else op.outputs:
       size = v.size if v.size > size else size
     if kind is Kind.TRANSCENDENTAL or kind is Kind.RANDOM:
@@ -118,12 +125,14 @@ class Fusion:
       share = 0
     for x in op.inputs:
       inner = fused.get(x)
+      if x in self._factors and op.is_fusible and op not in self._products:
+        inner = self._factors[x]
       if not moves and x.size >= size:
         moves = x in self.turned or bool(inner and inner.moves and max(
             (leaf.size for leaf in inner.reads), default=0) == size)
       if inner:
         work += inner.work * share
-        if inner.costliest > costliest:
+        if inner.costliest > costliest and x.size >= size:
           costliest = inner.costliest
         leaves: Any = inner.reads.items()
       elif (leaf := self.memory.get(x, x)) in self.added:
@@ -154,13 +163,20 @@ class Fusion:
       count = readers.get(op.outputs[0], 1) if is_view else 1
       if compiler.runs_eagerly and op.primitive == "reduce_sum" and (
           maker := program.producers.get(op.inputs[0])) and (
-              maker.primitive == "mul"):  # A CPU's library takes both at once.
-        stored.update(x for x in maker.inputs if x.size == op.inputs[0].size
-                      and x not in program.generated)
+              maker.primitive == "mul"):
+        self._products.add(maker)
+        for x in maker.inputs:
+          if x.size == op.inputs[0].size and (
+              x not in program.generated
+              or program.producers[x].primitive != "broadcast_in_dim"):
+            stored.add(x)
+            self._factors[x] = None
       elif (op.outputs[0] in stored if is_view else
           op.kind > compiler.fuses_into or op.kind in (
               Kind.BARRIER, Kind.TRANSFER) or op.effects):
         stored.update(op.inputs)
+      elif compiler.runs_eagerly and op.primitive.startswith("scatter"):
+        stored.update(op.inputs[1:])
       elif op.primitive == "combine" and compiler.weighs_traffic and (
           maker := program.producers.get(op.inputs[1])) and (
               maker.primitive == "dot_general" and op.params["by"] == "add"):

@@ -38,6 +38,7 @@ from jax._src.remat.solve import solver
 # Later layers cost this much more to make again. Otherwise a price would keep
 # a value in all of them or in none.
 _TILT = 0.3
+_STALLS = 3  # Prices that are tried for one cut between two others.
 _WINDOW = 100  # Operations that an integer program settles, in tens of ms.
 
 
@@ -46,6 +47,7 @@ class Pick(NamedTuple):
   program: Program
   nbytes: float
   seconds: float  # Of making the rest again, and of storing what is kept.
+  price: float = 0  # At which a whole program's was chosen.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,8 +59,8 @@ class Keeper:
   spare: float = 0
 
   def whole(self, program: Program, frame: Frame) -> Pick:
-    return self.estimator.once((self, program, frame),
-                               lambda: self._whole(program, frame))
+    return self.estimator.once((self, program, frame), lambda: self._whole(
+        program, frame)._replace(price=self.price))
 
   def _whole(self, program: Program, frame: Frame) -> Pick:
     kept = self.in_pairs(program, 0)
@@ -174,3 +176,23 @@ class Keeper:
     passes = 3 - self.estimator.compiler.runs_eagerly if stacks else 2 * bool(
         op and op.is_fusible)
     return 0 if self.estimator.cost else passes / self.estimator.bandwidth
+
+
+def between(estimator: Estimator, program: Program, frame: Frame, nested: bool,
+            lean: Pick, rich: Pick) -> Pick | None:
+  """A cut that keeps more than one of these, and less than the other."""
+  if rich.nbytes <= lean.nbytes:
+    return None
+  price = (lean.seconds - rich.seconds) / (rich.nbytes - lean.nbytes)
+  # The tilt moves each layer's own price, by no more than this.
+  low = max(rich.price, price * (1 - _TILT))
+  high = min(lean.price, price * (1 + _TILT))
+  is_tilted = not any(isinstance(step, plan.Pair) for step in lean.steps)
+  for _ in range(_STALLS if is_tilted else 1):
+    if is_tilted:
+      price = (low + high) / 2
+    middle = Keeper(estimator, price, nested).whole(program, frame)
+    if lean.nbytes < middle.nbytes < rich.nbytes:
+      return middle
+    low, high = (price, high) if middle.nbytes > lean.nbytes else (low, price)
+  return None

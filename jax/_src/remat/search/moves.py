@@ -17,7 +17,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-import contextlib
 import dataclasses
 import functools
 import math
@@ -44,6 +43,7 @@ _SHORT, LONG = 150, 2000
 _MAX_CUTS = 4  # More than these only move the peak to the next layer.
 _MAX_CHUNK_DEPTH = 2  # Of the axes along which one region is cut.
 _MOVE_COST = 0.002  # A share of the time, added to each for its compilation.
+_FAR = 1.1  # A plan that is this many times the room may be a dead end.
 _WORTH = 0.01  # The least share of the peak that a move must remove.
 
 
@@ -51,10 +51,7 @@ class Outcome(NamedTuple):
   steps: plan.Steps
   program: Program
   estimate: Estimate
-
-  @property
-  def seconds(self) -> float:
-    return self.estimate.seconds.total
+  seconds: float  # With rent for no more than the room, as it will have to fit.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +70,10 @@ class Mover:
 
   def _outcome(self, steps: plan.Steps, program: Program) -> Outcome:
     self.known[steps] = program
-    return Outcome(steps, program, self.estimator(program, self.frame))
+    estimate = self.estimator(program, self.frame)
+    rent = functools.partial(self.estimator.rent, self.frame)
+    return Outcome(steps, program, estimate, estimate.seconds.total
+                   - rent(estimate.peak) + rent(min(estimate.peak, self.room)))
 
   def _then(self, outcome: Outcome, step: plan.Step) -> Outcome:
     return self._outcome((*outcome.steps, step),
@@ -131,14 +131,20 @@ class Mover:
         if count > step.count and (new := self._recounted(outcome, i, count)):
           yield new
 
-  def _coarser(self, outcome: Outcome) -> Outcome:
-    """Later moves may have made room for fewer chunks."""
-    for i, step in list(enumerate(outcome.steps[:-1]))[::-1]:
-      while isinstance(step := outcome.steps[i], plan.Chunk) and step.count > 3:
-        new = self._recounted(outcome, i, -(-step.count // 2))
-        if not new or self._rank(new) >= self._rank(outcome):
-          break
-        outcome = new
+  def _tuned(self, outcome: Outcome) -> Outcome:
+    """Later moves may have made room for fewer chunks. More may save rent."""
+    if not self._fits(outcome):
+      return outcome
+    pays_rent = self.estimator.rent(self.frame, outcome.estimate.peak) > 0
+    last = len(outcome.steps) - 1
+    for i in range(last, -1, -1):
+      for factor in [0.5] * (i < last) + [2] * pays_rent:
+        while isinstance(step := outcome.steps[i], plan.Chunk) and (
+            count := math.ceil(step.count * factor)) > 1:
+          new = self._recounted(outcome, i, count)
+          if not new or self._rank(new) >= self._rank(outcome):
+            break
+          outcome = new
     return outcome
 
   def _chunks(self, outcome: Outcome, slack: float) -> Iterator[Outcome]:
@@ -236,33 +242,42 @@ class Mover:
       if kept.steps:
         yield self._outcome((*outcome.steps, *kept.steps), kept.program)
 
-  # These gain only with the moves that follow them.
+  def _detours(self, start: Outcome, lean: Outcome, best: Outcome
+               ) -> Iterator[Outcome]:
+    """Steps that gain only with the moves that follow them."""
+    yield from self._sunk(lean, min(lean.estimate.peak, best.estimate.peak) / 8)
+    if self.depth or not self.chunk:
+      return
+    is_stuck = best.estimate.peak > _FAR * self.room
+    # A cheaper region may leave large values whole, at its edges.
+    if (is_stuck or len(start.program.ops) <= chunks.WIDE) and (
+        step := chunks.widest(self.estimator, start.program, start.estimate,
+                              self.room)):
+      yield self._then(start, step)
+    # The last reader on the hill gets its own copies, with their own axis.
+    if is_stuck and any(b.nbytes * 4 >= best.estimate.peak
+                        for b in best.estimate.buffers):
+      used = start.estimate.used
+      kept = Keeper(self.estimator, math.inf).at(
+          start.program, int(np.flatnonzero(used > used.max() / 2)[-1]))
+      yield self._outcome(*kept[:2])
 
-  def _sunk(self, outcome: Outcome, rival: Outcome) -> Outcome | None:
-    """Large values that loops only read are made in those loops."""
-    program, estimate = outcome.program, outcome.estimate
-    names = tuple(dict.fromkeys(
-        x.name for op in program.ops
-        if op.primitive in ("scan", "while") and not op.params.get("purpose")
-        for x in op.inputs if x not in op.groups(op.inputs)[1]
-        and x.nbytes * 8 >= min(estimate.peak, rival.estimate.peak)
-        and x in program.producers
-        and not program.producers[x].bodies))
-    return self._then(outcome, plan.Sink(names)) if names else None
-
-  def _widest(self, outcome: Outcome) -> Outcome | None:
-    """A cheaper region may leave large values whole, at its edges."""
-    step = chunks.widest(self.estimator, outcome.program, outcome.estimate,
-                         self.room)
-    with contextlib.suppress(order.Cycle):
-      return self._then(outcome, step) if step else None
-
-  def _parted(self, outcome: Outcome) -> Outcome:
-    """The last reader on the hill gets its own copies, with their own axis."""
-    used = outcome.estimate.used
-    kept = Keeper(self.estimator, math.inf).at(
-        outcome.program, int(np.flatnonzero(used > used.max() / 2)[-1]))
-    return self._outcome((*outcome.steps, *kept.steps), kept.program)
+  def _sunk(self, outcome: Outcome, nbytes: float) -> Iterator[Outcome]:
+    """Large values that loops only read or add up stay inside those loops."""
+    def loops() -> list[Op]:
+      return [op for op in outcome.program.ops if not op.params.get("purpose")
+              and op.primitive in ("scan", "while")]
+    sums = plan.Drain(tuple(
+        v.name for op in loops() for v in op.outputs[:op.params["carry"]]
+        if v.nbytes >= nbytes))
+    if (new := self._then(outcome, sums)).program is not outcome.program:
+      yield (outcome := new)
+    makers = outcome.program.producers
+    if names := tuple(dict.fromkeys(
+        x.name for op in loops() for x in op.inputs
+        if x not in op.groups(op.inputs)[1] and x.nbytes >= nbytes
+        and x in makers and not makers[x].bodies)):
+      yield self._then(outcome, plan.Sink(names))
 
 
 def _gain(old: Outcome, new: Outcome, room: int) -> float:

@@ -15,10 +15,11 @@
 """Finds the fastest plan whose estimated peak is within the room.
 
 1. At a price per byte, `keep.py` chooses what is kept and what is made again.
-2. While the peak is too high, each of `moves.py` is tried: chunks,
-   a join, the host, checkpoints, one more cut, or this search inside a call.
+2. While the peak is too high, `moves.py` are tried: chunks, a join, this search
+   inside a call, the host, checkpoints, or one more cut.
    The one that costs the least time for each byte is taken.
 3. The price is bisected, between the last plan that fitted and a richer one.
+4. A few steps that gain nothing by themselves are tried as other starts.
 
 Work is bounded by counts and never by the clock, so that every process of a
 job reaches the same plan.
@@ -26,26 +27,22 @@ job reaches the same plan.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 import contextlib
 import dataclasses
-import gc
 import math
-from typing import Any
 
 from jax._src.lax.control_flow.checkpointed.mark import MAX_OPEN_COUNT
 from jax._src.remat import plan
 from jax._src.remat.program import order
-from jax._src.remat.program.graph import Program, frame_of
+from jax._src.remat.program.graph import Program, frame_of, without_collections
 from jax._src.remat.rewrite.steps import rewritten
-from jax._src.remat.search.keep import Keeper, Pick
+from jax._src.remat.search.keep import Keeper, Pick, between
 from jax._src.remat.search.moves import LONG, Mover, Outcome
 
 _MAX_MOVES = 16  # For one program. A move serves all layers that look alike.
 _MAX_DEPTH = 5  # Of calls inside calls.
 _PRICES, _LEVELINGS = 10, 4  # Tried in one bisection.
-# Unrolled layers have tilted costs, so a price from the true ones may stall.
-_NUDGE = 1.07
 _IDLE = 0.08  # The share of the room that is worth one more attempt to use.
 # After a move for such a share of the time, no call is searched inside, and
 # no work is repeated.
@@ -54,23 +51,13 @@ _FREE, _CHEAP = 0.005, 0.02
 WHILE_CHECKPOINTS = range(2, MAX_OPEN_COUNT + 1)
 
 
-@contextlib.contextmanager
-def _without_collections() -> Generator[None]:
-  """Programs hold no cycles, and a third of the time would go on looking."""
-  with contextlib.ExitStack() as stack:
-    if gc.isenabled():
-      gc.disable()
-      stack.callback(gc.enable)
-    yield
-
-
 @dataclasses.dataclass(frozen=True)
 class Search(Mover):
   deadline: float = math.inf  # In a call: the seconds that its caller can give.
   # The smallest plan of each body that has been searched in vain.
   exhausted: dict[Program, Outcome] = dataclasses.field(default_factory=dict)
 
-  @_without_collections()
+  @without_collections()
   def planned(self, read: Callable[[int], Program], has_open_count: bool
               ) -> tuple[plan.Plan, Outcome]:
     """``read`` gives the program for a number of checkpoints in each while."""
@@ -94,18 +81,23 @@ class Search(Mover):
   def best(self, program: Program) -> Outcome:
     """The fastest plan found that fits, or else the smallest."""
     found = self._explored(program)
-    return self._coarser(found) if self._fits(found) else found
+    return self._tuned(found)
 
   def _explored(self, program: Program) -> Outcome:
     start = self._outcome((), program)
     if self.chunk_depth or self.depth and self._fits(start):
       return self._leveled(start)  # A chunk was cut before it was made.
     # Even for free, some values are faster to make again than to keep.
-    rent = self.estimator.rent(self.frame, start.estimate.peak)
-    rich = Keeper(self.estimator, rent).whole(program, self.frame)
+    most = max(min(start.estimate.peak, self.room), 1)
+    rich = Keeper(self.estimator, self.estimator.rent(self.frame, most) / most
+                  ).whole(program, self.frame)
     found = min(start, self._outcome(*rich[:2]), key=self._rank)
     if self._fits(found):
-      return found
+      if not rich.price or self._fits(start):
+        return found
+      # Chunks may save the same rent, and repeat nothing.
+      return min(found, self._tuned(self._leveled(start, found, hasty=True)),
+                 key=self._rank)
     ways = {True: Keeper(self.estimator, math.inf).whole(program, self.frame)}
     if _has_nested_pairs(ways[True].steps):
       ways[False] = Keeper(self.estimator, math.inf, False).whole(
@@ -126,52 +118,49 @@ class Search(Mover):
                  key=self._rank)
     if not alone:
       best = min(best, self._leveled(start, best, hasty=True), key=self._rank)
-    detours = [self._sunk(cuts[nested], best)]
-    if self.chunk and not self._fits(best) and not self.depth:
-      detours += [self._widest(start), self._parted(start)]
-    return min([best, *(self._leveled(d, best) for d in detours if d)],
-               key=self._rank)
+    with contextlib.suppress(order.Cycle):
+      for detour in self._detours(start, cuts[nested], best):
+        best = min(best, self._leveled(detour, best), key=self._rank)
+    return best
 
   def _bisected(self, program: Program, lean: Pick, rich: Pick, nested: bool,
                 best: Outcome) -> Iterator[Outcome]:
-    levelings, middle = _LEVELINGS, rich
-    if self.depth or len(program.ops) > LONG:
-      levelings /= 2
+    is_long = len(program.ops) > LONG
+    levelings = _LEVELINGS / (2 if self.depth or is_long else 1)
     # Chunks can shrink what the layers work in, but hardly by more than this.
     working = min((best.estimate.peak - lean.nbytes) / 4, self.room / 4)
-    keeper, chosen = (Keeper(self.estimator, p, nested) for p in (0, math.inf))
-    is_unrolled = not any(isinstance(step, plan.Pair) for step in lean.steps)
-    low, high = 0., math.inf
+    chosen, middle = lean, rich
+    least = _FREE  # Of the time. Each failure doubles the gain that is needed.
     for _ in range(_PRICES):
       if middle.nbytes > self.room + self.host_room - working:
         rich = middle
-      elif (outcome := self._outcome(*middle[:2])).seconds >= best.seconds:
+      elif (cut := self._outcome(*middle[:2])).seconds >= best.seconds:
         lean = middle
-      elif self._rank(outcome := self._leveled(outcome, best)) < self._rank(
-          best):
-        yield (best := outcome)
-        lean, levelings, chosen = middle, levelings - 0.5, keeper
+      elif is_long and not self._fits(cut) and (
+          cut.seconds > (1 - _CHEAP) * best.seconds):
+        rich = middle
       else:
-        rich, levelings = middle, levelings - 1
-      if levelings <= 0 or rich.nbytes <= lean.nbytes or (
-          lean.seconds - rich.seconds <= _FREE * best.seconds):
+        outcome = self._leveled(cut, best)
+        if is_better := self._rank(outcome) < self._rank(best):
+          yield (best := outcome)
+          chosen = middle
+        # If its moves cost more than a richer cut can win, try a leaner one.
+        if is_better and (outcome.seconds - cut.seconds
+                          <= middle.seconds - rich.seconds):
+          lean, levelings = middle, levelings - 0.5 * (outcome is not cut)
+        else:
+          rich, levelings, least = middle, levelings - 1, 2 * least
+      if levelings <= 0 or lean.seconds - rich.seconds <= least * best.seconds:
         break
-      price = (lean.seconds - rich.seconds) / (rich.nbytes - lean.nbytes)
-      if rich is middle:
-        low = keeper.price
-      else:
-        high = keeper.price
-      if is_unrolled and low:
-        price = max(price, min(low * _NUDGE, math.sqrt(low * high)))
-      keeper = dataclasses.replace(keeper, price=price)
-      middle = keeper.whole(program, self.frame)
-      if not lean.nbytes < middle.nbytes < rich.nbytes:
+      if not (middle := between(self.estimator, program, self.frame, nested,
+                                lean, rich)):
         break
     # No price leads to a plan that skips a small gain to afford a larger one.
     idle = self.room - best.estimate.peak
-    if idle > _IDLE * self.room and rich is not lean and any(
+    if idle > _IDLE * self.room and rich is not chosen and any(
         isinstance(step, plan.Pair) for step in best.steps):
-      kept = dataclasses.replace(chosen, spare=idle).whole(program, self.frame)
+      kept = Keeper(self.estimator, chosen.price, nested, idle).whole(
+          program, self.frame)
       if (outcome := self._outcome(*kept[:2])).seconds < best.seconds:
         yield self._leveled(outcome, best)
 
@@ -182,24 +171,21 @@ class Search(Mover):
     If ``hasty``, it also gives up after a move that gains little.
     """
     best = outcome
-    slowest = min(rival.seconds if rival and self._fits(rival) else math.inf,
-                  self.deadline)
     for _ in range(_MAX_MOVES):
-      if self._fits(outcome) or outcome.seconds > slowest:
+      slowest = min([self.deadline, *(other.seconds for other in (rival, best)
+                                      if other and self._fits(other))])
+      if self._fits(outcome) or outcome.seconds > slowest or not (
+          moves := self._moves(outcome, slowest - outcome.seconds, hasty)):
         break
-      peak = outcome.estimate.peak
-      if not (moved := self._cheapest_move(outcome, slowest - outcome.seconds,
-                                           hasty)):
+      excess = outcome.estimate.peak - self.room
+      outcome, best = moves[0], min([best, *moves], key=self._rank)
+      if hasty and outcome.estimate.peak - self.room > excess / 2:
         break
-      outcome = moved
-      if hasty and outcome.estimate.peak - self.room > (peak - self.room) * 0.7:
-        return min(best, outcome, key=self._rank)
-      best = min(best, outcome, key=self._rank)
     return best
 
-  def _cheapest_move(self, outcome: Outcome, slack: float, hasty: bool
-                     ) -> Outcome | None:
-    """For each byte. A kind of move is tried only if those before are dear."""
+  def _moves(self, outcome: Outcome, slack: float, hasty: bool
+             ) -> list[Outcome]:
+    """Cheapest for each byte first. Later kinds are tried if need be."""
     program, estimate = outcome.program, outcome.estimate
     at = int(estimate.used.argmax())
     live = [b for b in estimate.live(at) if b.value in program.producers
@@ -224,7 +210,7 @@ class Search(Mover):
         with contextlib.suppress(order.Cycle):
           prices.update((new, price) for new in move
                         if (price := self._price(outcome, new)) < math.inf)
-    return min(prices, key=lambda new: (prices[new], new.seconds), default=None)
+    return sorted(prices, key=lambda new: (prices[new], new.seconds))
 
   def _inside(self, outcome: Outcome, at: int, slack: float
               ) -> Iterator[Outcome]:
