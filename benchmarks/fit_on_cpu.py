@@ -104,7 +104,7 @@ def programs() -> None:
 
 def first_call() -> None:
   """The time until the first results, with nothing in JAX's caches."""
-  def call(step: Any, args: Any, limit: int = 0, plans: Any = False) -> Any:
+  def call(step: Any, args: Any, limit: int, plans: Any) -> Any:
     jax.clear_caches()
     step = jax.jit(step.__wrapped__)
     return (fit_memory(step, limit, plans=plans) if limit else step)(*args)
@@ -114,10 +114,12 @@ def first_call() -> None:
     for tuning in tunings:
       tuned, args = build(tuning)
       limit = measure.device_bytes(tuned.lower(*args).compile())
+      plain_step = build("none")[0]
       with tempfile.TemporaryDirectory() as folder:
         plain, searched, stored = medians({
-            how: functools.partial(call, build("none")[0], args, *how)
-            for how in [(), (limit,), (limit, folder)]}, 3).values()
+            (n, plans): functools.partial(call, plain_step, args, n, plans)
+            for n, plans in [(0, False), (limit, False), (limit, folder)]},
+                                          3).values()
       print(f"| {build.__name__} | {tuning} | {plain:.1f} | "
             f"{searched / plain:.2f} | {stored / plain:.2f} |", flush=True)
 

@@ -13,10 +13,15 @@ from typing import Any
 
 import jax
 from jax._src import config
+from jax._src.remat.fit.subject import Subject
+from jax._src.remat.search.estimate import Estimator
+from jax._src.remat.search.search import Search
+from jax.ad_checkpoint import Target
 import jax.numpy as jnp
 
 from architectures import ATTENTION, Model, stack
 import measure
+import steps
 import workloads
 
 case = functools.partial
@@ -93,8 +98,10 @@ def peak_budgets() -> None:
   within = lambda mib: policies.memory_budget(peak_bytes=mib * measure.MIB)
   def against_each_block(title: str, model: Model, mib: int, **how: Any
                          ) -> None:
-    compare(title, {"each block": case(trace, model, **how),
-                    "peak_bytes": case(trace, model, within(mib), **how)}, 9)
+    compare(title, {
+        "each block": case(trace, model, **how),
+        "one checkpoint": case(trace, model, policies.nothing_saveable, **how),
+        "peak_bytes": case(trace, model, within(mib), **how)})
 
   llama = functools.partial(stack, "llama", batch=4, seq=1024, **ATTENTION)
   against_each_block("48 Llama blocks", llama(48), 1200)
@@ -106,10 +113,28 @@ def peak_budgets() -> None:
   with config.remat3(True):
     against_each_block("Llama blocks under remat3", llama(48), 1200)
   compare("peak_bytes", {f"{n} blocks": case(trace, llama(n), within(25 * n))
-                         for n in (48, 480)}, rounds=2)
+                         for n in (24, 240)}, rounds=2)
   compare("layers that all differ", {
       f"{n} layers": case(trace, all_different(n), within(n))
       for n in (12, 120)}, rounds=2)
+
+
+def search(model: steps.Llama) -> None:
+  """Traces and plans a step for an H100, in room that needs chunks."""
+  params, tokens = model.shapes()
+  state = params, jax.eval_shape(steps.OPTIMIZER.init, params)
+  step = jax.jit(steps.training_step(model.loss), donate_argnums=0)
+  subject = Subject(step.trace(state, tokens))
+  room = (3700 + 36 * model.layers) * measure.MIB
+  Search(Estimator(Target.named("H100")), subject.frame, room).planned(
+      subject.prepared, False)
+
+
+def searches() -> None:
+  for scan in True, False:
+    compare(f"fit_memory, {'scanned' if scan else 'unrolled'}", {
+        f"{n} layers": case(search, steps.Llama(layers=n, scan=scan))
+        for n in (12, 120)}, rounds=2)
 
 
 def penalized(depth: int) -> None:
@@ -142,6 +167,7 @@ def key_reuse() -> None:
 
 
 if __name__ == "__main__":
-  for section in saved_budgets, peak_budgets, penalties, nesting, key_reuse:
+  for section in (saved_budgets, peak_budgets, searches, penalties, nesting,
+                  key_reuse):
     if section.__name__ in sys.argv or len(sys.argv) == 1:
       section()

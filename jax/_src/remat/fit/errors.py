@@ -72,7 +72,7 @@ def _names(arguments: list[tuple[str, Value]]) -> str:
 def _donation(subject: Subject, over: int) -> list[str]:
   wanted = collections.Counter((v.shape, v.dtype) for v in subject.fresh_results
                                if v.shape and not v.on_host)
-  donated = {subject.program().inputs[i] for i, _ in subject.frame.overwrites}
+  donated = {subject.program.inputs[i] for i, _ in subject.frame.overwrites}
   spare = []
   for name, x in subject.arguments:
     if x not in donated and wanted[x.shape, x.dtype] > 0 and not x.on_host:
@@ -87,7 +87,7 @@ def _donation(subject: Subject, over: int) -> list[str]:
 
 def _move(subject: Subject, over: int, alone_too_much: bool) -> list[str]:
   """What no product reads moves first, as optimizer state is read only once."""
-  program = subject.program()
+  program = subject.program
   from_device = [(name, x) for name, x in subject.arguments if not x.on_host]
   if not alone_too_much or sum(x.nbytes for _, x in from_device) < over:
     return []

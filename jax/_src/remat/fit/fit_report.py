@@ -101,5 +101,5 @@ def of(trials: Trials, best: Trial) -> FitReport:
       timelines=tuple(
           timeline.of(title, estimator, p, s.frame, trials.fixed)
           for title, p, s in [
-              ("As written, estimated", trials.first.program(), trials.first),
+              ("As written, estimated", trials.first.program, trials.first),
               ("Fitted, estimated", program, subject)]))

@@ -65,42 +65,35 @@ class Subject:
     self._shardings = [
         asked if isinstance(asked, Sharding) else given.sharding
         for asked, given in zip(lo._params["in_shardings"], lo._meta_tys_flat)]
-    self._readers: dict[int, read.Reader] = {}
-    self._programs: dict[int, Program] = {}
+    self.reader = read.Reader(True, WHILE_CHECKPOINTS[0])
+    self.program = self._read(self.reader)
     self._prepared: dict[int, Program] = {}
 
-  def program(self, checkpoints: int = WHILE_CHECKPOINTS[0]) -> Program:
-    if checkpoints not in self._programs:
-      reader = self._readers[checkpoints] = read.Reader(True, checkpoints)
-      program = reader.program(self._jaxpr)
-      for v, sharding in zip(program.outputs,
-                             self.traced.lojax._params["out_shardings"]):
-        if v in program.producers and isinstance(sharding, NamedSharding):
-          v.place(layouts.of_sharding(sharding))
-      layouts.spread(program, self._shardings)
-      if self._fetched:
-        program = host.with_inputs_on_host(program, self._fetched)
-      self._programs[checkpoints] = program
-    return self._programs[checkpoints]
+  def _read(self, reader: read.Reader) -> Program:
+    program = reader.program(self._jaxpr)
+    for v, sharding in zip(program.outputs,
+                           self.traced.lojax._params["out_shardings"]):
+      if v in program.producers and isinstance(sharding, NamedSharding):
+        v.place(layouts.of_sharding(sharding))
+    layouts.spread(program, self._shardings)
+    return (host.with_inputs_on_host(program, self._fetched) if self._fetched
+            else program)
 
   def prepared(self, checkpoints: int = WHILE_CHECKPOINTS[0]) -> Program:
     if checkpoints not in self._prepared:
-      self._prepared[checkpoints] = steps.prepared(self.program(checkpoints))
+      self._prepared[checkpoints] = steps.prepared(
+          self.program if checkpoints == WHILE_CHECKPOINTS[0]
+          else self._read(read.Reader(True, checkpoints)))
     return self._prepared[checkpoints]
-
-  @property
-  def has_open_count(self) -> bool:
-    self.program()
-    return self._readers[WHILE_CHECKPOINTS[0]].has_open_count
 
   @functools.cached_property
   def digest(self) -> str:
-    return read.digest(self.program())
+    return read.digest(self.program)
 
   @functools.cached_property
   def frame(self) -> Frame:
     """As JAX does, it gives a result the first donated argument of its type."""
-    program = self.program()
+    program = self.program
     pairs = [(i, j) for i, j in enumerate(self._written) if j is not None]
     spare = collections.defaultdict(collections.deque)
     key = lambda v: (v.shape, v.dtype, v.on_host)
@@ -115,7 +108,7 @@ class Subject:
   @functools.cached_property
   def arguments(self) -> list[tuple[str, Value]]:
     """With their names. The compiler never sees one that is not used."""
-    program, debug = self.program(), self.traced.lojax.jaxpr.debug_info
+    program, debug = self.program, self.traced.lojax.jaxpr.debug_info
     names = debug.safe_arg_names(len(self.traced.lojax.jaxpr.invars))
     keep = self.traced._params["keep_unused"]
     return [(name or "a ref", x)
@@ -126,7 +119,7 @@ class Subject:
   @functools.cached_property
   def fresh_results(self) -> list[Value]:
     aliased = {j for _, j in self.frame.overwrites}
-    return [v for j, v in enumerate(self.program().outputs) if j not in aliased]
+    return [v for j, v in enumerate(self.program.outputs) if j not in aliased]
 
   def given_bytes(self, on_host: bool = False) -> int:
     """Of the arguments, and of the results that do not take their place."""
@@ -136,7 +129,7 @@ class Subject:
   @functools.cached_property
   def constant_bytes(self) -> int:
     """Of the arrays that the step closes over, which become part of it."""
-    return sum({id(x.constant): x.nbytes for op in self.program().walk()
+    return sum({id(x.constant): x.nbytes for op in self.program.walk()
                 for x in op.inputs
                 if x.constant is not None and x.size > 1}.values())
 
@@ -147,7 +140,7 @@ class Subject:
     meshes = [params["ctx_mesh"], *(
         op.params.get("mesh")
         or getattr(op.params.get("sharding"), "mesh", None)
-        for op in self.program().walk())]
+        for op in self.program.walk())]
     shardings = [s for s in (*params["out_shardings"], *self._shardings)
                  if isinstance(s, Sharding)]
     lists = [*(list(m.devices.flat) for m in meshes
@@ -164,7 +157,7 @@ class Subject:
     """The step that runs ``program``, which is a rewrite of this one's."""
     traced, run = self.traced, emit.as_function(program, self.frame)
     jaxpr, refs, written = traced.jaxpr, self._refs, self._written
-    guard = any(r.dropped_rules for r in self._readers.values())
+    guard = self.reader.dropped_rules
 
     def step(*args: Any) -> list[Any]:
       xs = [x for a, arg in zip(jaxpr.in_avals, args)

@@ -119,13 +119,13 @@ class Trials:
     """The step is traced again only if that gives the plan more freedom."""
     if self._written and not any(
         op.again or op.primitive == "custom_partitioning"
-        for op in self._written.program().walk()):
+        for op in self._written.program.walk()):
       return self._written
     return self._for_plan()
 
   @functools.cached_property
   def unplanned(self) -> Estimate:
-    return self.estimator(self.subject.program(), self.subject.frame)
+    return self.estimator(self.subject.program, self.subject.frame)
 
   def forget(self) -> None:
     """Lets go of the step's arguments, and of the plans that were tried."""
@@ -169,16 +169,16 @@ class Trials:
     ideal = Estimator(self.estimator.target, None, fusion.IDEAL)
     # Temporaries may also lie where results will be.
     room = self._room + sum(v.nbytes for v in written.fresh_results)
-    if ideal(written.program(), written.frame).peak > _DOUBT * max(room, 0):
+    if ideal(written.program, written.frame).peak > _DOUBT * max(room, 0):
       return None
-    real = self.estimator(written.program(), written.frame)
+    real = self.estimator(written.program, written.frame)
     # Over many values, the errors of the estimate mostly cancel.
     at = int(real.used.argmax())
     largest = max([real.inner[at], *(b.nbytes for b in real.live(at))])
     error = self._lessons.error or _LEAST_ERROR * (largest * _MANY < real.peak)
     if real.peak * error > _DOUBT * room:
       return None
-    return self._compiled(None, written.program(), real, written.traced)
+    return self._compiled(None, written.program, real, written.traced)
 
   def _search(self, room: float) -> Search:
     host = max(self._options.host_bytes - self.first.given_bytes(True), 0)
@@ -187,7 +187,7 @@ class Trials:
 
   def _plan(self, room: float) -> tuple[Plan, Program]:
     plan, outcome = self._search(room).planned(self.subject.prepared,
-                                               self.subject.has_open_count)
+                                               self.subject.reader.has_open_count)
     return plan, outcome.program
 
   def _try_plans(self) -> None:
@@ -330,7 +330,7 @@ class Trials:
     """Compiled if it was, and else estimated."""
     return next((t.needs.device_bytes for t in self.trials if not t.plan
                  and t.needs.device_bytes < compiled.REFUSED),
-                self.fixed + self.estimator(self.first.program(),
+                self.fixed + self.estimator(self.first.program,
                                             self.first.frame).peak)
 
   def _available(self, resident: int) -> int:

@@ -61,6 +61,7 @@ class Region:
   dim: int
   floor: int
   scan: Op | None = None
+  most: float = math.inf  # With more members than this, it is left empty.
 
   def __post_init__(self) -> None:
     self.members: dict[Op, Passage] = {}
@@ -109,6 +110,8 @@ class Region:
     heap = [(0, next(order), v, self.dim) for v in self.seeds]
     seen = set(self.seeds)
     while heap:
+      if len(self.members) > self.most:
+        return self.members.clear()
       *_, v, dim = heapq.heappop(heap)
       maker = program.producers[v]
       ops = program.readers.get(v, [])

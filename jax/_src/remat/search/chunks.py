@@ -33,7 +33,9 @@ from jax._src.remat.search.estimate import Estimate, Estimator
 _FLOORS = 3, 48, 2**62  # The seed's size over a region's smallest value's.
 _SEEDS, _PROPOSALS = 3, 3
 _DOUBT = 2.5  # How far off a rough price may be.
-WIDE = 400  # Operations, above which only the first chunks get wide regions.
+# Operations. With more, only a plan's first chunks get wide regions, and only
+# the first proposal that helps is built.
+SHORT = 600
 
 
 class Proposal(NamedTuple):
@@ -71,7 +73,7 @@ def proposals(estimator: Estimator, program: Program, estimate: Estimate,
                   if b.value in program.producers
                   and _look(program, b.value) == _look(program, seed)
                   and estimate.used[b.start:b.end + 1].max(initial=0) > room)
-    widens = tried == 1 and (is_first or len(program.ops) <= WIDE)
+    widens = tried == 1 and (is_first or len(program.ops) <= SHORT)
     for region in _regions(estimator, program, seed, widens):
       key = frozenset((op, p.axis) for op, p in region.members.items())
       if key in found or not region.stages:
@@ -113,7 +115,7 @@ def widest(estimator: Estimator, program: Program, estimate: Estimate,
            if b.value in program.producers]
   region = max((r for seed in seeds[:1] for r in _regions(
       estimator, program, seed, True) if r.stages), key=lowered, default=None)
-  return region and plan.Chunk(
+  return None if region is None else plan.Chunk(
       (seeds[0].name,), region.dim, region.floor,
       count_for(estimate.peak, max(room / 2, estimate.peak / 64), region.units))
 
@@ -128,7 +130,8 @@ def _grown(program: Program, seed: Value, widens: bool) -> list[Region]:
   found = []
   for dim, length in enumerate(seed.shape):
     for share in _FLOORS if length > seed.shards(dim) else ():
-      found.append(region := Region(program, [seed], dim, seed.size // share))
+      found.append(region := Region(program, [seed], dim, seed.size // share,
+                                    most=math.inf if widens else SHORT / 3))
       if not region.stops_at_floor or not widens or (
           share > _FLOORS[0] and not region.stages):
         break

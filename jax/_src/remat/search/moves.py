@@ -37,9 +37,7 @@ from jax._src.remat.search import chunks
 from jax._src.remat.search.estimate import Buffer, Estimate, Estimator
 from jax._src.remat.search.keep import Keeper
 
-# Operations in a program. In one that is not short, chunks go by a rough price.
-# In a long one, so does the choice to give up.
-_SHORT, LONG = 150, 2000
+LONG = 2000  # Operations, above which a rough price is reason to give up.
 _MAX_CUTS = 4  # More than these only move the peak to the next layer.
 _MAX_CHUNK_DEPTH = 2  # Of the axes along which one region is cut.
 _MOVE_COST = 0.002  # A share of the time, added to each for its compilation.
@@ -167,7 +165,7 @@ class Mover:
       if 0 < over < inner and step.count < units:
         count = chunks.count_for(inner * step.count, inner - over, units)
         yield self._then(outcome, dataclasses.replace(step, count=count))
-      if len(outcome.program.ops) > _SHORT and self._price(
+      if len(outcome.program.ops) > chunks.SHORT and self._price(
           outcome, new) < math.inf:
         return
 
@@ -250,7 +248,7 @@ class Mover:
       return
     is_stuck = best.estimate.peak > _FAR * self.room
     # A cheaper region may leave large values whole, at its edges.
-    if (is_stuck or len(start.program.ops) <= chunks.WIDE) and (
+    if (is_stuck or len(start.program.ops) <= chunks.SHORT) and (
         step := chunks.widest(self.estimator, start.program, start.estimate,
                               self.room)):
       yield self._then(start, step)

@@ -16,8 +16,8 @@
 
 1. At a price per byte, `keep.py` chooses what is kept and what is made again.
 2. While the peak is too high, `moves.py` are tried: chunks, a join, this search
-   inside a call, the host, checkpoints, or one more cut.
-   The one that costs the least time for each byte is taken.
+   inside a call, the host, checkpoints, or one more cut. The one that costs the
+   least time for each byte is taken.
 3. The price is bisected, between the last plan that fitted and a richer one.
 4. A few steps that gain nothing by themselves are tried as other starts.
 
@@ -80,8 +80,7 @@ class Search(Mover):
 
   def best(self, program: Program) -> Outcome:
     """The fastest plan found that fits, or else the smallest."""
-    found = self._explored(program)
-    return self._tuned(found)
+    return self._tuned(self._explored(program))
 
   def _explored(self, program: Program) -> Outcome:
     start = self._outcome((), program)
