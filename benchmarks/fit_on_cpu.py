@@ -79,7 +79,7 @@ def clock() -> None:
       rows[tuning] = limit, fitted.report(*args).seconds
       calls[tuning, "by hand"] = functools.partial(tuned, *args)
       calls[tuning, "fitted"] = functools.partial(fitted, *args)
-    times = medians(calls, 9)
+    times = medians(calls, 21)
     for tuning, (limit, estimate) in rows.items():
       theirs, ours = times[tuning, "by hand"], times[tuning, "fitted"]
       print(f"| {build.__name__} | {tuning} | {limit / MIB:.0f} | "

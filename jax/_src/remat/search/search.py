@@ -47,6 +47,9 @@ _IDLE = 0.08  # The share of the room that is worth one more attempt to use.
 # After a move for such a share of the time, no call is searched inside, and
 # no work is repeated.
 _FREE, _CHEAP = 0.005, 0.02
+# What a cut in a call may cost beyond its estimate, as its barriers split
+# kernels that XLA would have merged.
+_UNSEEN = 0.06
 # From 2, as one checkpoint takes quadratic time.
 WHILE_CHECKPOINTS = range(2, MAX_OPEN_COUNT + 1)
 
@@ -91,23 +94,23 @@ class Search(Mover):
     rich = Keeper(self.estimator, self.estimator.rent(self.frame, most) / most
                   ).whole(program, self.frame)
     found = min(start, self._outcome(*rich[:2]), key=self._rank)
-    if self._fits(found):
-      if not rich.price or self._fits(start):
-        return found
-      # Chunks may save the same rent, and repeat nothing.
-      return min(found, self._tuned(self._leveled(start, found, hasty=True)),
-                 key=self._rank)
+    if self._fits(start if rich.price or self.depth else found):
+      return found
     ways = {True: Keeper(self.estimator, math.inf).whole(program, self.frame)}
     if _has_nested_pairs(ways[True].steps):
       ways[False] = Keeper(self.estimator, math.inf, False).whole(
           program, self.frame)
     cuts = {nested: self._outcome(*kept[:2]) for nested, kept in ways.items()}
-    # Chunks alone repeat nothing. If they fit, they bound what else is tried.
-    alone = None if self._fits(cuts[True]) else self._leveled(start, hasty=True)
-    if alone and self._fits(alone) and (
-        alone.seconds < (1 + _CHEAP) * found.seconds or
-        cuts[True].estimate.peak > start.estimate.peak - self._worth(start)):
-      return alone
+    alone = None  # Chunks alone repeat nothing, and bound what else is tried.
+    if self.depth or self._fits(found) or not self._fits(cuts[True]):
+      alone = self._tuned(self._leveled(start, hasty=True))
+      if self._fits(alone) and (
+          alone.seconds < (1 + (_UNSEEN if self.depth else _CHEAP))
+          * found.seconds or cuts[True].estimate.peak
+          > start.estimate.peak - self._worth(start)):
+        return alone
+    if self._fits(found):
+      return min(found, alone or found, key=self._rank)
     best, nested = min(((self._leveled(cut, alone), nested)
                         for nested, cut in cuts.items()),
                        key=lambda way: self._rank(way[0]))
