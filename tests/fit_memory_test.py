@@ -161,6 +161,7 @@ class FitMemoryTest(jtu.JaxTestCase):
                      0)
 
   @parameterized.parameters(True, False)
+  @jtu.ignore_warning(message=".*more it is estimated to run")
   def test_error_gives_a_limit_that_works(self, chunk):
     with self.assertRaisesRegex(jax.errors.MemoryLimitError,
                                 r"largest.*memory_test.py:\d+") as caught:

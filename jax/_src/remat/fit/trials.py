@@ -315,11 +315,14 @@ class Trials:
         f"{best.seconds / (unplanned or 1):.2f} times as long.")
     if best.seconds < _MUCH_FASTER**2 * unplanned + _NOTICEABLE_SECONDS:
       return
-    more = _LITTLE_MORE * self.limit
-    estimate = self.estimator(self._plan(best.estimate.peak + more)[1],
-                              self.subject.frame)
-    if (ratio := best.seconds / estimate.seconds.total) > _MUCH_FASTER:
-      more = estimate.peak - best.estimate.peak
+    little = _LITTLE_MORE * self.limit
+    plan, program = self._plan(best.estimate.peak + little)
+    estimate = self.estimator(program, self.subject.frame)
+    more = next((t.needs.device_bytes + self.first.constant_bytes - self.limit
+                 for t in self.trials if t.plan == plan),
+                estimate.peak - best.estimate.peak)
+    ratio = best.seconds / estimate.seconds.total
+    if ratio > _MUCH_FASTER and more <= little:
       warnings.warn(
           f"{self.first.traced.fun_name} fits in {units.text(self.limit)}, but "
           f"with {units.text(max(more, 0))} more it is estimated to run "

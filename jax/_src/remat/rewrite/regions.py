@@ -124,7 +124,8 @@ class Region:
           if op is maker and v not in self.seeds:
             break
           continue
-        for x, d in _sliced(op, self.members[op]):
+        for x, d in itertools.starmap(self._source,
+                                      _sliced(op, self.members[op])):
           is_input = self.dims.get(x) is None
           self.stops_at_floor |= x.size < self.floor
           if x.size >= self.floor and x not in seen and not (is_input and (
@@ -132,6 +133,17 @@ class Region:
               or self.is_copied(program.producers[x]))):
             seen.add(x)
             heapq.heappush(heap, (-x.size, next(order), x, d))
+
+  def _source(self, x: Value, dim: int) -> tuple[Value, int]:
+    """For the broadcast of a value that is large itself, that value."""
+    op = self.program.producers.get(x)
+    if op and op.primitive == "broadcast_in_dim" and not self.scan and (
+        op.inputs[0].size * _TINY > self.seeds[0].size and self.is_copied(op)
+        and op not in self.members):
+      found = through.passage(self.program, op, x, dim, True)
+      if found and (before := found.axis.operands[0]) is not None:
+        return op.inputs[0], before
+    return x, dim
 
   def _bridge(self) -> None:
     program = self.program
