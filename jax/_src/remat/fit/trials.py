@@ -59,6 +59,7 @@ _GAIN = 0.02  # The share of the time that is worth one more compilation.
 # a GPU autotuning would allocate its buffers.
 _HOPELESS = 2
 _DOUBT = 1.2  # How far above the room a lower bound may be, and yet be wrong.
+# A peak of so many values is taken to need at least this share of its estimate.
 _MANY, _LEAST_ERROR = 16, 0.75
 # The warning that a little more memory would be much faster.
 _LITTLE_MORE, _MUCH_FASTER, _NOTICEABLE_SECONDS = 0.1, 1.2, 0.01

@@ -51,7 +51,7 @@ class Axis(NamedTuple):
   positional: bool = False  # Whether a slice must know where it lies.
 
 
-Rule = Callable[..., Iterable[Axis]]  # Takes a `Operation` and its parameters.
+Rule = Callable[..., Iterable[Axis]]  # Takes an `Operation` and its parameters.
 
 
 def _others(x: Any, dims: Iterable[int]) -> list[int]:

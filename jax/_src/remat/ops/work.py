@@ -66,7 +66,7 @@ def pallas(op: Operation, jaxpr: core.Jaxpr, grid_mapping: Any,
 
 
 class Shards:
-  """An equation as a `Operation`, on one device's shards."""
+  """An equation as an `Operation`, on one device's shards."""
 
   def __init__(self, eqn: core.JaxprEqn) -> None:
     self.inputs = [_shard(x.aval) for x in eqn.invars]

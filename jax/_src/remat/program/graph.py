@@ -49,7 +49,7 @@ _EXPANDS = 8  # A result this many times its operands is cheaper made than read.
 
 @contextlib.contextmanager
 def without_collections() -> Generator[None]:
-  """Programs hold no cycles, and half of the time would go on looking."""
+  """Programs hold no cycles, and a third of the time would go on looking."""
   with contextlib.ExitStack() as stack:
     if gc.isenabled():
       gc.disable()

@@ -92,21 +92,18 @@ def _moved(program: Program, total: Value, readers: dict[Op, range], tag: str
              for i, x in enumerate(op.inputs) if i in terms and x not in inside}
     copy = op.copy(inside | {x: f.outputs[0] for x, f in fills.items()}, tag)
     loop.ops += [*fills.values(), copy]
-    outside[op] = [op.reading({total: carry.start})]
-    for k, (v, term) in enumerate(zip(op.outputs, copy.outputs)):
-      if v.size * SMALLER > total.size:
-        inside[v] = term
-        continue
-      small, rest = Carry(*(v.like(f"{term.name}/{part}")
-                            for part in Carry._fields)), v.like(term.name + "+")
-      loop.carries.append(small)
-      loop.ops.append(op.beside("combine", [small.before, term], small.after,
-                                by="add"))
-      outputs = outside[op][0].outputs
-      outside[op][0] = outside[op][0].replace(
-          outputs=[*outputs[:k], rest, *outputs[k + 1:]])
-      outside[op] += [zeros(small.start),
-                      op.beside("combine", [rest, small.end], v, by="add")]
+    (v,), (term,) = op.outputs, copy.outputs
+    from_start = op.reading({total: carry.start})
+    if v.size * SMALLER > total.size:
+      inside[v], outside[op] = term, [from_start]
+      continue
+    small = Carry(*(v.like(f"{term.name}/{part}") for part in Carry._fields))
+    loop.carries.append(small)
+    loop.ops.append(op.beside("combine", [small.before, term], small.after,
+                              by="add"))
+    rest = v.like(term.name + "+")
+    outside[op] = [from_start.replace(outputs=[rest]), zeros(small.start),
+                   op.beside("combine", [rest, small.end], v, by="add")]
   outside[scan] = [loop.scan(scan)]
   return pruned(program.with_ops(order.sorted_ops(
       [new for op in program.ops for new in outside.get(op, [op])])))

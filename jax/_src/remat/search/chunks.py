@@ -28,7 +28,7 @@ from jax._src.remat.ops.table import Kind
 from jax._src.remat.program import layouts
 from jax._src.remat.program.graph import Op, Program, Value
 from jax._src.remat.rewrite.regions import Region
-from jax._src.remat.search.estimate import Estimate, Estimator
+from jax._src.remat.search.estimate import Buffer, Estimate, Estimator
 
 _FLOORS = 3, 48, 2**62  # The seed's size over a region's smallest value's.
 _SEEDS, _PROPOSALS = 3, 3
@@ -41,6 +41,7 @@ SHORT = 600
 class Proposal(NamedTuple):
   step: plan.Chunk
   units: int  # The most chunks that there can be.
+  freed: int
   price: float
 
 
@@ -63,7 +64,7 @@ def proposals(estimator: Estimator, program: Program, estimate: Estimate,
   seeds = [b.value for b in live if b.nbytes * 8 >= live[0].nbytes]
   if estimate.inner[at]:
     seeds[1:1] = sorted(program.ops[at].outputs, key=lambda v: -v.nbytes)[:1]
-  found: dict[frozenset[Any], tuple[Proposal, int]] = {}
+  found: dict[frozenset[Any], Proposal] = {}
   covered: set[Value] = set()
   tried = 0
   for seed in seeds:
@@ -78,9 +79,7 @@ def proposals(estimator: Estimator, program: Program, estimate: Estimate,
       key = frozenset((op, p.axis) for op, p in region.members.items())
       if key in found or not region.stages:
         continue
-      whole = {v for stage in region.stages for v in stage.results}
-      inside = [b for b in live if b.value not in whole
-                and isinstance(region.dims.get(b.value), int)]
+      inside = _never_whole(region, live)
       freed = sum(b.nbytes for b in inside) + int(
           estimate.inner[at]) * (program.ops[at] in region.members)
       if not freed:
@@ -96,10 +95,10 @@ def proposals(estimator: Estimator, program: Program, estimate: Estimate,
                  + 1e-3 * estimate.seconds.total)
       found[key] = Proposal(
           plan.Chunk(alike or (seed.name,), region.dim, region.floor, count),
-          region.units, seconds / gain), freed
-  ranked = sorted(found.values(), key=lambda p: -p[0].price)
+          region.units, freed, seconds / gain)
+  ranked = sorted(found.values(), key=lambda p: -p.price)
   # Regions that free the same bytes along the same axis hardly differ.
-  best = sorted({(p.step.values, p.step.axis, freed): p for p, freed in ranked}
+  best = sorted({(p.step.values, p.step.axis, p.freed): p for p in ranked}
                 .values(), key=lambda p: p.price)[:_PROPOSALS]
   return [p for p in best if p.price <= _DOUBT * best[0].price]
 
@@ -108,9 +107,7 @@ def widest(estimator: Estimator, program: Program, estimate: Estimate,
            room: int) -> plan.Chunk | None:
   """The region of the largest live value that leaves the least whole."""
   def lowered(region: Region) -> int:
-    whole = {v for stage in region.stages for v in stage.results}
-    return sum(b.nbytes for b in estimate.buffers if b.value not in whole
-               and isinstance(region.dims.get(b.value), int))
+    return sum(b.nbytes for b in _never_whole(region, estimate.buffers))
   seeds = [b.value for b in estimate.live(int(estimate.used.argmax()))
            if b.value in program.producers]
   region = max((r for seed in seeds[:1] for r in _regions(
@@ -118,6 +115,12 @@ def widest(estimator: Estimator, program: Program, estimate: Estimate,
   return None if region is None else plan.Chunk(
       (seeds[0].name,), region.dim, region.floor,
       count_for(estimate.peak, max(room / 2, estimate.peak / 64), region.units))
+
+
+def _never_whole(region: Region, buffers: list[Buffer]) -> list[Buffer]:
+  whole = {v for stage in region.stages for v in stage.results}
+  return [b for b in buffers if b.value not in whole
+          and isinstance(region.dims.get(b.value), int)]
 
 
 def _regions(estimator: Estimator, program: Program, seed: Value, widens: bool

@@ -149,7 +149,7 @@ class Mover:
     """``slack`` is the time that all further moves may take."""
     if not self.chunk or self.chunk_depth >= _MAX_CHUNK_DEPTH:
       return
-    for step, units, price in chunks.proposals(
+    for step, units, _, price in chunks.proposals(
         self.estimator, outcome.program, outcome.estimate, self.room,
         self._worth(outcome),
         not any(isinstance(step, plan.Chunk) for step in outcome.steps)):
