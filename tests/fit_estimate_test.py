@@ -53,6 +53,40 @@ def attending(ws, x):
   return x
 
 
+def normalizing(ws, x):
+  for w in ws:
+    h = (x @ w).reshape(-1, 32)
+    h = jax.nn.standardize(h, algorithm="stable").reshape(len(x), -1)
+    x = x + h @ w.T / 9
+  return x
+
+
+def experts(ws, x):
+  for w in ws:
+    each = w.reshape(16, 8, 32)
+    hidden = jax.nn.relu(jnp.einsum("td,deh->eth", x, each)) ** 2
+    x = x + jnp.einsum("te,eth,deh->td", jax.nn.softmax(x[:, :8]), hidden, each)
+  return x
+
+
+def parallel_scan(ws, x):
+  for w in ws[:2]:
+    h = (x @ w).reshape(32, 32, 256)
+    _, states = jax.lax.associative_scan(
+        lambda p, q: (p[0] * q[0], p[1] * q[0] + q[1]),
+        (jnp.exp(-h**2 * w[None, :1]**2), h * x[:, 0].reshape(32, 32, 1)))
+    x = x + states.reshape(len(x), -1) @ w.T / 9
+  return x
+
+
+def recurrent(ws, x):
+  cell = lambda h, drive: (jnp.tanh(h + drive.reshape(-1, 16, 16).sum(1)),) * 2
+  for w in ws[:2]:
+    drives = (x @ w).reshape(32, 32, 256).swapaxes(0, 1)
+    x = x + jax.lax.scan(cell, x[:32], drives / 9)[1].reshape(x.shape)
+  return x
+
+
 def step(f):
   return jax.jit(jax.grad(lambda ws, x: (f(ws, x) ** 2).mean()))
 
@@ -62,10 +96,11 @@ class FitEstimateTest(jtu.JaxTestCase):
 
   def checked_plan(self, f, buffers, chunk=True):
     subject = Subject(step(f).trace(WS, X))
-    found, outcome = Search(
-        Estimator(target.Target.named("CPU")), subject.frame, buffers * HIDDEN,
-        chunk=chunk).planned(subject.prepared, False)
-    compiled = subject.applied(outcome.program, False).lower().compile()
+    estimator = Estimator(target.Target.named("CPU"))
+    found, outcome = Search(estimator, subject.frame, buffers * HIDDEN,
+                            chunk=chunk).planned(subject.prepared, False)
+    compiled = subject.applied(outcome.program,
+                               estimator.compiler).lower().compile()
     self.assertLess(compiled.memory_analysis().temp_size_in_bytes,
                     1.1 * outcome.estimate.peak)
     self.assertAllClose(compiled(WS, X), step(f)(WS, X), atol=1e-4, rtol=1e-4)
@@ -74,6 +109,11 @@ class FitEstimateTest(jtu.JaxTestCase):
   @parameterized.product(buffers=[6, 20], chunk=[False, True])
   def test_dropout_keeps_no_state_of_its_generator(self, buffers, chunk):
     self.checked_plan(dropout, buffers, chunk)
+
+  @parameterized.product(f=[normalizing, experts, parallel_scan, recurrent],
+                         buffers=[5, 10], chunk=[False, True])
+  def test_compiler_is_held_to_the_estimate(self, f, buffers, chunk):
+    self.checked_plan(f, buffers, chunk)
 
   def test_chunk_of_all_layers_is_cut_inside(self):
     chunk, inside, *_ = self.checked_plan(attending, 12).steps

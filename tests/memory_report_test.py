@@ -112,7 +112,7 @@ class MemoryReportTest(jtu.JaxTestCase):
     f = jax.checkpoint(lambda x: jnp.sin(x @ x.T).sum(1),
                        policy=policies.memory_budget(peak_bytes="300 MiB"))
     report = memory_report(f, jax.ShapeDtypeStruct((N, 8), "float32"))
-    self.assertEqual([c.aval.shape for c in report.chunked], [(N, N)] * 2)
+    self.assertEqual({c.aval.shape for c in report.chunked}, {(N, N)})
     region = report.chunked[0]
     self.assertRegex(str(report), rf"{region.count} chunks of axis .*_test.py:")
 

@@ -27,6 +27,7 @@ from jax import lax
 from jax._src import test_util as jtu
 from jax._src.remat import plan
 from jax._src.remat.apply import emit
+from jax._src.remat.compiler.fusion import COMPILERS, IDEAL
 from jax._src.remat.ops import axes
 from jax._src.remat.ops import table
 from jax._src.remat.program import read
@@ -123,7 +124,7 @@ def program_of(f, *args):
 
 
 def run(program, *args):
-  return jax.jit(emit.as_function(program))(*args)
+  return jax.jit(emit.as_function(program, compiler=COMPILERS["cpu"]))(*args)
 
 
 def alone(op):
@@ -339,7 +340,8 @@ class RewritesTest(jtu.JaxTestCase):
     after = program.ops[program.positions[products[1]] + 1]
     new = steps.rewritten(program, [plan.Cut(
         after.name, tuple(op.name for op in products[:2]), True)])
-    step = emit.as_function(new, Frame(((0, 0), (1, 1))), merges)
+    step = emit.as_function(new, Frame(((0, 0), (1, 1))),
+                            IDEAL._replace(merges=merges))
     names = [eqn.primitive.name for eqn in jax.make_jaxpr(step)(*args).eqns]
     # From the copy of the activation to the product that reads its derivative.
     last = lambda name: len(names) - names[::-1].index(name)
@@ -497,7 +499,7 @@ class GpuRewritesTest(jtu.JaxTestCase):
 
   def barriers(self, program, merges, *args):
     """The sizes of what passes each one. The results must not change."""
-    step = emit.as_function(program, merges=merges)
+    step = emit.as_function(program, compiler=IDEAL._replace(merges=merges))
     self.assertAllClose(jax.jit(step)(*args),
                         emit.as_plain_function(program)(*args), atol=1e-5,
                         rtol=1e-5)

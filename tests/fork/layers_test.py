@@ -13,7 +13,8 @@ ROWS = [("solve",), ("ir",),
         ("policies", "arguments", "static_cache", "offload", "offload_inputs",
          "split"),
         ("ops", "target", "plan"), ("kernels", "saved", "budget"),
-        ("program",), ("rewrite",), ("apply", "search"), ("report",),
+        ("program",), ("rewrite",), ("compiler",), ("apply", "search"),
+        ("report",),
         ("passes", "peak_budget", "memory_report"), ("fit",),
         ("fit_memory",)]
 RANK = {name: i for i, row in enumerate(ROWS) for name in row}

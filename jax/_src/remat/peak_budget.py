@@ -252,7 +252,7 @@ def _planned_run(jaxpr: core.Jaxpr, policy: PeakBudget,
                                  readers[0].has_open_count)
   with config.tracing_for_plan(False), config.debug_key_reuse(False):
     planned = emit.traced(emit.as_function(
-        outcome.program, merges=search.estimator.compiler.merges),
+        outcome.program, compiler=search.estimator.compiler),
                           jaxpr.in_avals)
   return Planned(outcome.program, planned,
                  policy._warnings(jaxpr, search, outcome))

@@ -42,6 +42,8 @@ from jax._src.remat.apply import ties
 from jax._src.remat.apply.flat_sums import with_flat_sums
 from jax._src.remat.apply.last_readers import with_last_readers_first
 from jax._src.remat.apply.own_ops import OWN_OPS
+from jax._src.remat.apply.turns import with_turns
+from jax._src.remat.compiler.fusion import IDEAL, Compiler
 from jax._src.remat.ir import jaxprs
 from jax._src.remat.program.graph import Frame, Op, Program, Value
 from jax._src.remat.program.prune import pruned
@@ -51,12 +53,15 @@ traceback_util.register_exclusion(__file__)
 
 
 def as_function(program: Program, frame: Frame = Frame(),  # noqa: B008
-                merges: bool = False) -> Callable[..., list[Any]]:
-  """``merges`` is for a compiler whose kernels can have several results."""
+                compiler: Compiler = IDEAL) -> Callable[..., list[Any]]:
+  """With the barriers that ``compiler`` needs."""
   program = pruned(with_flat_sums(in_place.in_place(program, frame)))
-  program = with_last_readers_first(program) if merges else program
+  program = with_last_readers_first(program) if compiler.merges else program
   due = [program.outputs[j] for _, j in frame.overwrites]
-  return functools.partial(_run, ties.with_ties(program, merges, due))
+  program = ties.with_ties(program, compiler.merges, due)
+  if compiler.runs_eagerly:
+    program = pruned(with_turns(program, frame, compiler))
+  return functools.partial(_run, program)
 
 
 def as_plain_function(program: Program) -> Callable[..., list[Any]]:

@@ -238,7 +238,8 @@ def bits_at(op: Op, keys: Any, *positions: Any) -> Any:
               + (low < term).astype(np.uint32))
   words = prng.random_unwrap(keys)
   a, b = threefry2x32.threefry2x32_p.bind(*core.auto_insert_reshard(
-      *(spread(words[..., i], range(keys.ndim)) for i in (0, 1)), high, low))
+      *(lax.expand_dims(words[..., i], range(keys.ndim, aval.ndim))
+        for i in (0, 1)), high, low))
   if aval.dtype.itemsize < 8:
     return (a ^ b).astype(aval.dtype)
   return a.astype(aval.dtype) << np.uint64(32) | b.astype(aval.dtype)

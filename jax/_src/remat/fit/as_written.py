@@ -20,9 +20,9 @@ But a step that is sure to be too large would cost a compilation for nothing.
 
 from __future__ import annotations
 
+from jax._src.remat.compiler import fusion
 from jax._src.remat.fit.lessons import Lessons
 from jax._src.remat.fit.subject import Subject
-from jax._src.remat.search import fusion
 from jax._src.remat.search.estimate import Estimator
 
 _DOUBT = 1.3  # How far above the room a lower bound may be, and yet be wrong.

@@ -69,7 +69,8 @@ class FitReport(formats.MemoryReport):
 
 
 def of(trials: Trials, best: Trial) -> FitReport:
-  estimator, program = trials.estimator, best.program
+  plain, program = trials.estimator.as_written, best.program
+  estimator = trials.estimator if best.plan else plain
   subject = trials.subject if best.plan else trials.first
   estimate = estimator(program, subject.frame)
 
@@ -98,8 +99,8 @@ def of(trials: Trials, best: Trial) -> FitReport:
       extra_seconds={what: new - old for what, new, old in zip(
           Seconds._fields, estimate.seconds, unplanned)},
       compiler_recomputes=compiled.was_rematerialized(best.traced),
-      timelines=tuple(
-          timeline.of(title, estimator, p, s.frame, trials.fixed)
-          for title, p, s in [
-              ("As written, estimated", trials.first.program, trials.first),
-              ("Fitted, estimated", program, subject)]))
+      timelines=(
+          timeline.of("As written, estimated", plain, trials.first.program,
+                      trials.first.frame, trials.fixed),
+          timeline.of("Fitted, estimated", estimator, program, subject.frame,
+                      trials.fixed)))

@@ -35,6 +35,7 @@ from jax._src.mesh import Mesh
 from jax._src.named_sharding import NamedSharding
 from jax._src.remat import plan as plan_lib
 from jax._src.remat.apply import emit
+from jax._src.remat.compiler.fusion import Compiler
 from jax._src.remat.program import layouts
 from jax._src.remat.program import read
 from jax._src.remat.program.graph import (
@@ -157,9 +158,9 @@ class Subject:
     return steps.rewritten(self.prepared(plan.while_checkpoints), plan.steps)
 
   @without_collections()
-  def applied(self, program: Program, merges: bool) -> stages.Traced:
+  def applied(self, program: Program, compiler: Compiler) -> stages.Traced:
     """The step that runs ``program``, which is a rewrite of this one's."""
-    traced, run = self.traced, emit.as_function(program, self.frame, merges)
+    traced, run = self.traced, emit.as_function(program, self.frame, compiler)
     jaxpr, refs, written = traced.jaxpr, self._refs, self._written
     guard = self.reader.dropped_rules
 

@@ -133,7 +133,7 @@ class Trials:
 
   @functools.cached_property
   def unplanned(self) -> Estimate:
-    return self.estimator(self.subject.program, self.subject.frame)
+    return self.estimator.as_written(self.subject.program, self.subject.frame)
 
   def forget(self) -> None:
     """Lets go of the step's arguments, and of the plans that were tried."""
@@ -146,7 +146,7 @@ class Trials:
       if (stored := self._stored()) and self._fits(stored):
         return stored
       if self._written and as_written.may_fit(
-          self._written, self.estimator, self._room, self._earlier):
+          self._written, self.estimator.as_written, self._room, self._earlier):
         trial = self._as_written()
         if self._fits(trial) and (self._options.is_switch or not any(
             op.again for op in trial.program.walk())):
@@ -168,7 +168,8 @@ class Trials:
   def _as_written(self) -> Trial:
     program, frame = self.first.program, self.first.frame
     return next((t for t in self.trials if not t.plan), None) or self._compiled(
-        None, program, self.estimator(program, frame), self.first.traced)
+        None, program, self.estimator.as_written(program, frame),
+        self.first.traced)
 
   def _try_last_resorts(self) -> None:
     """The smallest plan, and then the step as written, if it was not tried."""
@@ -296,8 +297,7 @@ class Trials:
     return next((t for t in self.trials if t.plan == plan), None) or (
         self._compiled(plan, program,
                        self.estimator(program, self.subject.frame),
-                       self.subject.applied(program,
-                                            self.estimator.compiler.merges)))
+                       self.subject.applied(program, self.estimator.compiler)))
 
   def _compiled(self, plan: Plan | None, program: Program, estimate: Estimate,
                 traced: stages.Traced) -> Trial:
@@ -376,5 +376,5 @@ class Trials:
     """Compiled if it was, and else estimated."""
     return next((t.needs.device_bytes for t in self.trials if not t.plan
                  and t.needs.device_bytes < compiled.REFUSED),
-                self.fixed + self.estimator(self.first.program,
-                                            self.first.frame).peak)
+                self.fixed + self.estimator.as_written(
+                    self.first.program, self.first.frame).peak)

@@ -202,6 +202,15 @@ class Op:
         a.operands[0] == 0 and a.results[0] == ADD for a in self.axes)
 
   @property
+  def turns(self) -> bool:
+    """Whether it is a transposition after which elements are in a new order."""
+    if self.primitive != "transpose":
+      return False
+    shape = self.inputs[0].shape
+    dims = [d for d in self.params["permutation"] if shape[d] > 1]
+    return dims != sorted(dims)
+
+  @property
   def keeps_terms(self) -> bool:
     """Whether it is precise enough for the terms of a sum to go one by one."""
     return self.params.get("mantissa_bits", 23) >= 23 and all(

@@ -59,7 +59,7 @@ def of(f: Callable, args: Sequence[Any], kwargs: dict[str, Any],
       for x, t in zip(tree_leaves((args, kwargs)), traced) if t]
   program = Reader(final=True).program(step)
   layouts.spread(program, shardings)
-  estimator = Estimator(target_lib.current(platform))
+  estimator = Estimator(target_lib.current(platform)).as_written
   residuals = _residuals(jaxpr, num_saved, shardings)
   return MemoryReport(
       residuals=residuals, segments=tuple(recomputation.segments(step)),

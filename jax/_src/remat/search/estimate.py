@@ -23,6 +23,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Iterable
 import dataclasses
+import functools
 import heapq
 import math
 from typing import Any, NamedTuple
@@ -30,11 +31,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax._src import dtypes
+from jax._src.remat.compiler import fusion
 from jax._src.remat.ops import work
 from jax._src.remat.ops.table import PASSES, Kind
 from jax._src.remat.program import layouts
 from jax._src.remat.program.graph import Frame, Op, Program, Value, frame_of
-from jax._src.remat.search import fusion
 from jax._src.remat.target import Target
 
 # The shares of the peak rates that large kernels commonly reach.
@@ -106,6 +107,12 @@ class Estimator:
     self.host_bandwidth = _LINK_SHARE * target.host_bandwidth
     self._known: dict[Hashable, Any] = {}
 
+  @functools.cached_property
+  def as_written(self) -> Estimator:
+    """For a program that gets none of a plan's barriers."""
+    return Estimator(self.target, self.cost, self.compiler._replace(
+        copies_terms=False)) if self.compiler.copies_terms else self
+
   def once[T](self, key: Hashable, compute: Callable[[], T]) -> T:
     """Searches for different rooms meet the same programs."""
     if key not in self._known:
@@ -114,6 +121,7 @@ class Estimator:
 
   def forget(self) -> None:
     self._known.clear()
+    self.as_written._known.clear()
 
   def __call__(self, program: Program, frame: Frame) -> Estimate:
     return self.once((program, frame), lambda: self._estimate(program, frame))
@@ -334,7 +342,8 @@ def _buffers(program: Program, frame: Frame, fused: fusion.Fusion
     elif op.kind is Kind.UPDATE:
       reusable = [[memory(op.inputs[0])]]
     else:
-      reusable = [list(kernel.reads)] * (op.is_fusible and not kernel.moves)
+      reusable = [[x for x in kernel.reads if x not in fused.reshaped]] * (
+          op.is_fusible and not kernel.moves)
     for k, v in enumerate(op.outputs):
       if v.on_host or v in fused.added:
         continue

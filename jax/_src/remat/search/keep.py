@@ -28,11 +28,11 @@ from typing import NamedTuple
 import numpy as np
 
 from jax._src.remat import plan
+from jax._src.remat.compiler import normalization
 from jax._src.remat.ops.table import PASSES, Kind
 from jax._src.remat.program.graph import Frame, Op, Program, Value
 from jax._src.remat.rewrite import cut
 from jax._src.remat.rewrite import pairs
-from jax._src.remat.search import normalization
 from jax._src.remat.search import segments
 from jax._src.remat.search.estimate import Estimate, Estimator
 from jax._src.remat.solve import solver

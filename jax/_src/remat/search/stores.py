@@ -22,9 +22,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from jax._src.remat.compiler.fusion import Compiler, Fusion
 from jax._src.remat.ops.table import Kind
 from jax._src.remat.program.graph import Frame, Program, Value, frame_of
-from jax._src.remat.search.fusion import Compiler, Fusion
 
 _LARGE = 2**14  # Bytes.
 
@@ -32,7 +32,7 @@ _LARGE = 2**14  # Bytes.
 def worth_storing(program: Program, frame: Frame, compiler: Compiler
                   ) -> Iterator[Value]:
   fusion = Fusion(program, frame, compiler)
-  found = *_long_sums(fusion, compiler), *_masks(program, fusion)
+  found = *_cheap_kernels(program, fusion, compiler), *_masks(program, fusion)
   yield from (v for v in found if v.nbytes >= _LARGE
               and any(r.is_fusible for r in program.readers.get(v, ())))
   for op in program.ops:
@@ -40,11 +40,19 @@ def worth_storing(program: Program, frame: Frame, compiler: Compiler
       yield from worth_storing(body, frame_of(op, i), compiler)
 
 
-def _long_sums(fusion: Fusion, compiler: Compiler) -> Iterator[Value]:
-  """Along a chain of residual sums, each would read all the terms so far."""
-  return (op.outputs[0] for op, kernel in fusion.kernels.items()
-          if op.kind <= compiler.repeats and len(op.outputs) == 1
-          and sum(kernel.reads.values()) >= 2 * op.outputs[0].nbytes)
+def _cheap_kernels(program: Program, fusion: Fusion, compiler: Compiler
+                   ) -> Iterator[Value]:
+  """Along a chain of residual sums, each would read all the terms so far.
+
+  And for what a cut keeps, it would keep what that is made from as well.
+  """
+  for op, kernel in fusion.kernels.items():
+    if op.kind <= compiler.repeats and len(op.outputs) == 1:
+      v, = op.outputs
+      is_kept = not op.tied and any(r.tied for r in program.readers.get(v, ()))
+      if is_kept or kernel.shifts > 1 or (
+          sum(kernel.reads.values()) >= 2 * v.nbytes):
+        yield v
 
 
 def _masks(program: Program, fusion: Fusion) -> Iterator[Value]:

@@ -20,10 +20,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from jax._src import dtypes
+from jax._src.remat.compiler import library
+from jax._src.remat.compiler import normalization
 from jax._src.remat.ops.table import Kind
 from jax._src.remat.program.graph import Frame, Op, Program, Value
 from jax._src.remat.rewrite.through import absorbing_sum
-from jax._src.remat.search import normalization
 
 
 class Compiler(NamedTuple):
@@ -43,11 +44,12 @@ class Compiler(NamedTuple):
   waking: float = 0  # The seconds that a large kernel waits for its threads.
   normalizes: bool = False  # Whether a row's sum and its use can be one kernel.
   merges: bool = False  # Whether kernels that read the same become one.
+  copies_terms: bool = False  # Whether each sum is given its own, as plans do.
 
 
 COMPILERS = dict(
     cpu=Compiler(Kind.UPDATE, Kind.ARITHMETIC, False, True, True, 2, 60, 1.25,
-                 widens=True, first_touch=12, waking=5e-6),
+                 widens=True, first_touch=12, waking=5e-6, copies_terms=True),
     gpu=Compiler(Kind.REDUCTION, Kind.RANDOM, True, False, False, 6, 40, 1.1,
                  normalizes=True, merges=True),
     tpu=Compiler(Kind.PRODUCT, Kind.RANDOM, True, False, False, 10, 40, 1.15))
@@ -65,6 +67,7 @@ class Kernel(NamedTuple):
   work: float
   costliest: Kind
   moves: bool = False  # Whether elements change places, so none is in place.
+  shifts: int = 0  # Its slices and pads, each of which reads at other places.
 
 
 class Fusion:
@@ -76,11 +79,11 @@ class Fusion:
     self.memory: dict[Value, Value] = {}  # A stored value, for each view of it.
     self.copied_rows: list[Value] = []
     self.turned: set[Value] = set()
+    self.reshaped: set[Value] = set()  # From the matrices of a CPU's products.
     self.beside: set[Op] = set()  # They only add a result to another kernel.
     self.added: set[Value] = set()  # What goes straight into a sum.
-    # A CPU's library sums a product at once. Its factors are stored for it, and
-    # other kernels still compute the cheap ones for themselves.
-    self._products: set[Op] = set()
+    self.in_library: set[Op] = set()  # What a CPU computes as it sums it.
+    # These are stored for it. Other kernels still make the cheap ones anew.
     self._factors: dict[Value, Kernel | None] = {}
     self.fused: dict[Value, Kernel] = {}
     fused = self.fused
@@ -98,10 +101,13 @@ class Fusion:
         self.copied_rows.append(x)
     for op in program.ops:
       kind = op.kind
+      if compiler.transposes and op.turns and any(  # A loop reads it in order.
+          r.is_loop for r in program.readers.get(op.outputs[0], ())):
+        self.kernels[op] = self._kernel(op, compiler)._replace(moves=True)
+        continue
       if kind is Kind.VIEW or kind is Kind.BARRIER:
         for x, v in zip(op.inputs, op.outputs):
-          turns = op.primitive == "transpose"
-          if turns or x in self.turned:
+          if op.primitive == "transpose" or x in self.turned:
             self.turned.add(v)
           if x in fused:
             fused[v] = fused[x]
@@ -115,6 +121,8 @@ class Fusion:
       # On a CPU, random bits come from a loop of their own.
       can_fuse = kind is compiler.repeats or op.is_fusible and (
           kind is not Kind.RANDOM)
+      if compiler.transposes and _is_reshaped(op):
+        self.reshaped.update(op.outputs)
       if compiler.merges and _is_dear(op, kernel, program):
         self.kernels[op] = kernel
         self.beside.add(op)
@@ -153,7 +161,7 @@ class Fusion:
     elif kind <= Kind.REDUCTION and kind is not Kind.UPDATE:
       work = size * compiler.arithmetic
     reads: dict[Value, int] = {}
-    costliest, share = kind, 1.
+    costliest, share, shifts = kind, 1., int(op.primitive in ("pad", "slice"))
     moves = kind is Kind.SLICE or op.primitive in ("pad", "rev")
     if kind is Kind.SLICE:  # Of the first operand.
       share = min(size / max(op.inputs[0].size, 1), 1)
@@ -161,13 +169,14 @@ class Fusion:
       share = 0
     for x in op.inputs:
       inner = fused.get(x)
-      if x in self._factors and op.is_fusible and op not in self._products:
+      if x in self._factors and op.is_fusible and op not in self.in_library:
         inner = self._factors[x]
       if not moves and x.size >= size:
         moves = x in self.turned or bool(inner and inner.moves and max(
             (leaf.size for leaf in inner.reads), default=0) == size)
       if inner:
         work += inner.work * share
+        shifts += inner.shifts * (2 * x.size >= size)
         if inner.costliest > costliest and x.size >= size:
           costliest = inner.costliest
         leaves: Any = inner.reads.items()
@@ -179,7 +188,7 @@ class Fusion:
         if nbytes * share > reads.get(leaf, -1):
           reads[leaf] = int(nbytes * share)
       share = 1.
-    return Kernel(reads, work, costliest, moves)
+    return Kernel(reads, work, costliest, moves, shifts)
 
   def _demands(self, program: Program, frame: Frame, compiler: Compiler
                ) -> tuple[set[Value], dict[Value, int]]:
@@ -187,6 +196,7 @@ class Fusion:
     stored = {v for j, v in enumerate(program.outputs)
               if j not in frame.stacked}
     readers = dict.fromkeys(program.outputs, 1)
+    terms: set[Value] = set()
     for op in reversed(program.ops):
       if op.primitive == "wall":  # All that the backward pass reads is saved.
         stored.update(x for x in readers if x in program.producers and
@@ -197,17 +207,16 @@ class Fusion:
         stored.update(total.outputs)
       is_view = op.kind is Kind.VIEW
       count = readers.get(op.outputs[0], 1) if is_view else 1
-      if compiler.runs_eagerly and op.primitive == "reduce_sum" and (
-          maker := program.producers.get(term := op.inputs[0])) and (
-              maker.primitive == "mul" and term not in stored
-              and len(program.readers[term]) == 1):
-        self._products.add(maker)
-        for x in maker.inputs:
-          if x.size == term.size and (
-              x not in program.generated
-              or program.producers[x].primitive != "broadcast_in_dim"):
-            stored.add(x)
-            self._factors[x] = None
+      for v in terms.intersection(op.outputs) - stored:
+        if library.has(op) and (readers[v] == 1 or library.is_cheap(op) and (
+            compiler.copies_terms or v in program.generated)):
+          self.in_library.add(op)
+          terms.update(library.whole_operands(op))
+        else:
+          stored.add(v)
+          self._factors[v] = None
+      if compiler.runs_eagerly and library.starts_kernel(op):
+        terms.update(op.inputs)
       elif (op.outputs[0] in stored if is_view else
           op.kind > compiler.fuses_into or op.kind in (
               Kind.BARRIER, Kind.TRANSFER) or op.effects):
@@ -223,7 +232,14 @@ class Fusion:
             (maker := program.producers.get(x)) and maker.tied))
       for x in set(op.inputs):
         readers[x] = readers.get(x, 0) + count
-    return stored, readers
+    return stored | terms.intersection(program.inputs), readers
+
+
+def _is_reshaped(op: Op) -> bool:
+  if op.kind is not Kind.PRODUCT or op.primitive != "dot_general":
+    return False
+  shape, (batch, _) = op.outputs[0].shape, op.params["dimension_numbers"][1]
+  return len(shape) > 2 and not (len(shape) == 3 and batch and shape[0] > 1)
 
 
 def _is_dear(op: Op, kernel: Kernel, program: Program) -> bool:
@@ -242,7 +258,8 @@ def _stays_fused(v: Value, kernel: Kernel, readers: int, compiler: Compiler
   if compiler.widens and v.dtype == dtypes.bfloat16 and (
       sum(kernel.reads.values()) >= v.nbytes):
     return readers == 1  # Its conversions make it too dear to repeat.
-  if kernel.work > _MAX_WORK * v.size:
+  if kernel.work > _MAX_WORK * v.size or (
+      compiler.runs_eagerly and kernel.shifts > 1):
     return readers == 1
   return readers == 1 or kernel.costliest <= compiler.repeats and (
       not compiler.weighs_traffic or
