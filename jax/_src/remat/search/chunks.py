@@ -77,7 +77,7 @@ def proposals(estimator: Estimator, program: Program, estimate: Estimate,
 def _candidates(estimator: Estimator, program: Program, estimate: Estimate,
                 room: int, worth: float, steps: plan.Steps
                 ) -> Iterator[Proposal]:
-  at, peak = int(estimate.used.argmax()), estimate.peak
+  at = int(estimate.used.argmax())
   live = [b for b in estimate.live(at) if b.value in program.producers]
   seeds = [b.value for b in live if b.nbytes * 8 >= live[0].nbytes]
   if estimate.inner[at]:
@@ -105,15 +105,9 @@ def _candidates(estimator: Estimator, program: Program, estimate: Estimate,
           continue
         seen.add(key)
         covered.update(b.value for b in inside)
-        rest = peak - freed
-        # If the rest alone is too much, stop where more would gain little.
-        share = room - rest if rest + freed / region.units < room else max(
-            room / 8, rest / 32, worth)
-        count = count_for(freed, share, region.units)
-        gain = min(freed * (1 - 1 / count), peak - room)
-        seconds = (_extra_seconds(estimator, region, count)
-                   + 1e-3 * estimate.seconds.total)
-        least = min(least, seconds) if gain == peak - room else least
+        count, gain, seconds = _priced(estimator, estimate, region, freed, room,
+                                       worth)
+        least = min(least, seconds) if gain == estimate.peak - room else least
         yield Proposal(
             plan.Chunk(alike or (seed.name,), region.dim, region.floor, count),
             region.units, freed, seconds / gain)
@@ -123,6 +117,19 @@ def _candidates(estimator: Estimator, program: Program, estimate: Estimate,
       if is_long and width == _WIDE and steps and least < math.inf:
         break
     widens = False
+
+
+def _priced(estimator: Estimator, estimate: Estimate, region: Region,
+            freed: int, room: int, worth: float) -> tuple[int, float, float]:
+  """The number of chunks, the excess that they remove, and their seconds."""
+  rest = estimate.peak - freed
+  # If the rest alone is too much, stop where more would gain little.
+  share = room - rest if rest + freed / region.units < room else max(
+      room / 8, rest / 32, worth)
+  count = count_for(freed, share, region.units)
+  return (count, min(freed * (1 - 1 / count), estimate.peak - room),
+          _extra_seconds(estimator, region, count)
+          + 1e-3 * estimate.seconds.total)
 
 
 def widest(estimator: Estimator, program: Program, estimate: Estimate,

@@ -142,9 +142,9 @@ class Search(Mover):
     cuts = {nested: self._outcome(*kept[:2]) for nested, kept in ways.items()}
     # Chunks alone repeat nothing, and bound what else is tried. They wait until
     # a cut needs moves, as a rival bounds them in turn.
-    alone, uncut = None, [start]
+    alone = None
     if self.depth or not self._fits(cuts[True]):
-      alone = self._chunks_alone(uncut.pop())
+      alone = self._chunks_alone(start)
       gain = start.estimate.peak - cuts[True].estimate.peak
       if self._rivals(alone, richest) or (
           self._fits(alone) and gain < self._worth(start)):
@@ -154,9 +154,9 @@ class Search(Mover):
                        key=lambda way: self._rank(way[0]))
     best, lean = min(best, alone or best, key=self._rank), ways[nested]
     if lean.steps and self._fits(best):
-      best = self._bisected(program, lean, rich, nested, best, uncut)
-    if uncut:
-      best = min(best, self._leveled(start, best, hasty=True), key=self._rank)
+      best = self._bisected(start, lean, rich, nested, best, bool(alone))
+    elif not alone:
+      best = self._or_uncut(start, best)
     with contextlib.suppress(order.Cycle):
       for detour in self._detours(start, cuts[nested], best):
         best = min(best, self._leveled(detour, best), key=self._rank)
@@ -167,12 +167,16 @@ class Search(Mover):
     is_hopeless = chunked.seconds > _HOPELESS * start.seconds
     return chunked if is_hopeless else self._tuned(chunked)
 
+  def _or_uncut(self, start: Outcome, best: Outcome) -> Outcome:
+    return min(best, self._leveled(start, best, hasty=True), key=self._rank)
+
   def _rivals(self, chunked: Outcome, cut: Outcome) -> bool:
     return self._fits(chunked) and chunked.seconds < cut.seconds * (
         1 + (_UNSEEN if self.depth else _CHEAP))
 
-  def _bisected(self, program: Program, lean: Pick, rich: Pick, nested: bool,
-                best: Outcome, uncut: list[Outcome]) -> Outcome:
+  def _bisected(self, start: Outcome, lean: Pick, rich: Pick, nested: bool,
+                best: Outcome, has_tried_uncut: bool) -> Outcome:
+    program = start.program
     is_long = len(program.ops) > SHORT
     levelings = _LEVELINGS / (2 if self.depth or is_long else 1)
     # Chunks can shrink what the layers work in, but hardly by more than this.
@@ -183,9 +187,8 @@ class Search(Mover):
     for _ in range(_PRICES):
       cut = None if middle.nbytes > self.room + self.host_room - working else (
           self._outcome(*middle[:2]))
-      if cut and uncut and not self._fits(cut):
-        best = min(best, self._leveled(uncut.pop(), best, hasty=True),
-                   key=self._rank)
+      if cut and not has_tried_uncut and not self._fits(cut):
+        best, has_tried_uncut = self._or_uncut(start, best), True
       if not cut:
         rich = middle
       elif cut.seconds >= min(best.seconds, self.to_beat):
@@ -221,7 +224,7 @@ class Search(Mover):
           program, self.frame)
       if (outcome := self._outcome(*kept[:2])).seconds < best.seconds:
         best = min(best, self._leveled(outcome, best), key=self._rank)
-    return best
+    return best if has_tried_uncut else self._or_uncut(start, best)
 
   def _leveled(self, outcome: Outcome, rival: Outcome | None = None,
                hasty: bool = False) -> Outcome:
