@@ -274,7 +274,7 @@ class Mover:
       return
     is_stuck = best.estimate.peak > _FAR * self.room
     # A cheaper region may leave large values whole, at its edges.
-    if (is_stuck or len(start.program.ops) <= chunks.SHORT) and (
+    if (is_stuck or len(start.program.ops) <= LONG) and (
         step := chunks.widest(self.estimator, start.program, start.estimate,
                               self.room)):
       yield self._then(start, step)
