@@ -32,6 +32,7 @@ from jax._src.remat.program import order
 from jax._src.remat.program.graph import Frame, Op, Program, Value, frame_of
 
 _LARGE = 8  # Smaller than the largest value by at most this factor.
+_LEAST = 2**14  # Bytes. Fewer are not worth a barrier.
 
 
 def with_turns(program: Program, frame: Frame, compiler: Compiler,
@@ -52,8 +53,8 @@ class _Turns:
                invariants: Collection[Value]) -> None:
     self._program, self._fusion = program, fusion
     self._invariants = set(invariants)
-    self._large = max(1, _largest(v for op in fusion.kernels if not op.bodies
-                                  for v in op.outputs) // _LARGE)
+    self._large = max(_LEAST, _largest(v for op in fusion.kernels for v
+                                       in op.outputs if not op.bodies) / _LARGE)
     # XLA drops what nothing reads from a barrier, so all readers go through it.
     self._before_barrier: dict[Value, Value] = {}
 
