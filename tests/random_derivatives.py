@@ -35,6 +35,8 @@ import numpy as np
 
 import jax
 from jax._src.remat import target
+from jax._src.remat.apply import turns
+from jax._src.remat.compiler import library
 from jax._src.remat.fit import compiled
 from jax._src.remat.fit import trials
 import jax.numpy as jnp
@@ -102,10 +104,13 @@ class LeftOut(Exception):
 
 @contextlib.contextmanager
 def _small_values_matter():
-  """Otherwise few plans would chunk or offload arrays as tiny as these."""
-  with mock.patch.dict(target._KNOWN, {
+  """Or few plans would chunk, offload or order arrays as tiny as these."""
+  targets = {
       kind: dataclasses.replace(t, launch_seconds=1e-15, host_bandwidth=1e15)
-      for kind, t in target._KNOWN.items()}):
+      for kind, t in target._KNOWN.items()}
+  with (mock.patch.dict(target._KNOWN, targets),
+        mock.patch.object(turns, "_LEAST", 1),
+        mock.patch.object(library, "_LEAST", 2)):
     yield
 
 

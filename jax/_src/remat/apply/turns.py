@@ -32,7 +32,7 @@ from jax._src.remat.program import order
 from jax._src.remat.program.graph import Frame, Op, Program, Value, frame_of
 
 _LARGE = 8  # Smaller than the largest value by at most this factor.
-_LEAST = 2**14  # Bytes. Fewer are not worth a barrier.
+_LEAST = 2**19  # Bytes. Smaller kernels gain from running side by side.
 
 
 def with_turns(program: Program, frame: Frame, compiler: Compiler,
@@ -53,8 +53,9 @@ class _Turns:
                invariants: Collection[Value]) -> None:
     self._program, self._fusion = program, fusion
     self._invariants = set(invariants)
-    self._large = max(_LEAST, _largest(v for op in fusion.kernels for v
-                                       in op.outputs if not op.bodies) / _LARGE)
+    self._compared = {op for path in program.comparisons for op in path}
+    stored = (v for op in fusion.kernels if not op.bodies for v in op.outputs)
+    self._large = max(_LEAST, _largest(stored) / _LARGE)
     # XLA drops what nothing reads from a barrier, so all readers go through it.
     self._before_barrier: dict[Value, Value] = {}
 
@@ -71,8 +72,8 @@ class _Turns:
         latest, later = result, set(op.outputs)
       elif not later.isdisjoint(op.inputs):
         later.update(op.outputs)
-    return self._program.with_ops(order.sorted_ops(list(map(self._rerouted,
-                                                            ops))))
+    ops = list(map(self._rerouted, ops))
+    return self._program.with_ops(order.sorted_ops(ops))
 
   def _rerouted(self, op: Op) -> Op:
     """What makes an awaited value now leaves that to the barrier."""
@@ -111,6 +112,9 @@ class _Turns:
     if not awaited:
       return [op]
     parts = self._parts(op)
+    # Behind a barrier, a maximum's candidate might be rounded in another way.
+    if not self._compared.isdisjoint([op, *parts]):
+      return [op]
     held = [x for x in _operands(op, parts)
             if x.shape and x not in self._invariants]
     return self._behind(op, parts, held, awaited)
@@ -128,7 +132,7 @@ class _Turns:
     while (maker := self._program.producers.get(x)) and (
         maker.kind is Kind.BARRIER):
       x = maker.inputs[maker.outputs.index(x)]
-    return bool(maker and maker.is_fusible) and any(
+    return maker is not None and maker.is_fusible and any(
         part.turns for part in self._parts(maker))
 
   def _parts(self, op: Op) -> list[Op]:
@@ -185,7 +189,19 @@ def _is_data(v: Value) -> bool:
 
 def _makers(program: Program, values: Sequence[Value],
             is_part: Callable[[Op], bool]) -> list[Op]:
-  return program.ancestors(values, lambda x: not is_part(program.producers[x]))
+  def stops(x: Value) -> bool:
+    op = program.producers[x]
+    return not is_part(op) or _is_folded(program, op)
+  return program.ancestors(values, stops)
+
+
+def _is_folded(program: Program, op: Op) -> bool:
+  """Whether it turns a matrix that its product can make that way round."""
+  if not op.turns:
+    return False
+  maker = program.producers.get(x := op.inputs[0])
+  return bool(maker and maker.primitive == "dot_general"
+              and len(x.shape) == 2 and len(program.readers[x]) == 1)
 
 
 def _operands(op: Op, parts: Sequence[Op]) -> list[Value]:
