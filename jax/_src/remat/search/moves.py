@@ -273,11 +273,8 @@ class Mover:
     if self.depth or not self.chunk:
       return
     is_stuck = best.estimate.peak > _FAR * self.room
-    # A cheaper region may leave large values whole, at its edges.
-    if (is_stuck or len(start.program.ops) <= LONG) and (
-        step := chunks.widest(self.estimator, start.program, start.estimate,
-                              self.room)):
-      yield self._then(start, step)
+    if is_stuck or len(start.program.ops) <= chunks.SHORT:
+      yield from self._widest(start)
     # The last reader on the hill gets its own copies, with their own axis.
     if is_stuck and any(b.nbytes * 4 >= best.estimate.peak
                         for b in best.estimate.buffers):
@@ -286,6 +283,12 @@ class Mover:
           start.program, self.frame,
           int(np.flatnonzero(used > used.max() / 2)[-1]))
       yield self._outcome(*kept[:2])
+
+  def _widest(self, start: Outcome) -> Iterator[Outcome]:
+    """A cheaper region may leave large values whole, at its edges."""
+    if self.chunk and not self.depth and (step := chunks.widest(
+        self.estimator, start.program, start.estimate, self.room)):
+      yield self._then(start, step)
 
   def _sunk(self, outcome: Outcome, nbytes: float) -> Iterator[Outcome]:
     """Large values that loops only read or add up stay inside those loops."""

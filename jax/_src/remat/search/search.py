@@ -162,13 +162,21 @@ class Search(Mover):
         best = min(best, self._leveled(detour, best), key=self._rank)
     return best
 
+  def _uncut(self, start: Outcome, rival: Outcome | None = None) -> Outcome:
+    chunked = self._leveled(start, rival, hasty=True)
+    # A short program has time to try the widest chunk as a detour.
+    if not self._fits(chunked) and SHORT < len(start.program.ops) <= LONG:
+      with contextlib.suppress(order.Cycle):
+        chunked = min([chunked, *self._widest(start)], key=self._rank)
+    return chunked
+
   def _chunks_alone(self, start: Outcome) -> Outcome:
-    chunked = self._leveled(start, hasty=True)
+    chunked = self._uncut(start)
     is_hopeless = chunked.seconds > _HOPELESS * start.seconds
     return chunked if is_hopeless else self._tuned(chunked)
 
   def _or_uncut(self, start: Outcome, best: Outcome) -> Outcome:
-    return min(best, self._leveled(start, best, hasty=True), key=self._rank)
+    return min(best, self._uncut(start, best), key=self._rank)
 
   def _rivals(self, chunked: Outcome, cut: Outcome) -> bool:
     return self._fits(chunked) and chunked.seconds < cut.seconds * (
