@@ -14,6 +14,8 @@
 
 """The plans that the search finds for a CPU, as they compile."""
 
+from unittest import mock
+
 from absl.testing import absltest, parameterized
 import numpy as np
 
@@ -21,6 +23,7 @@ import jax
 from jax._src import test_util as jtu
 from jax._src.remat import plan
 from jax._src.remat import target
+from jax._src.remat.apply import turns
 from jax._src.remat.fit.subject import Subject
 from jax._src.remat.search.estimate import Estimator
 from jax._src.remat.search.search import Search
@@ -113,7 +116,9 @@ class FitEstimateTest(jtu.JaxTestCase):
   @parameterized.product(f=[normalizing, experts, parallel_scan, recurrent],
                          buffers=[5, 10], chunk=[False, True])
   def test_compiler_is_held_to_the_estimate(self, f, buffers, chunk):
-    self.checked_plan(f, buffers, chunk)
+    # The parallel scan's inner levels are too small to be ordered otherwise.
+    with mock.patch.object(turns, "_LEAST", HIDDEN // 4):
+      self.checked_plan(f, buffers, chunk)
 
   def test_chunk_of_all_layers_is_cut_inside(self):
     chunk, inside, *_ = self.checked_plan(attending, 12).steps
