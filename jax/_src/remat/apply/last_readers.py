@@ -31,7 +31,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 import itertools
 
-from jax._src.lax import lax
 from jax._src.remat.ops.table import Kind
 from jax._src.remat.program import order
 from jax._src.remat.program.graph import Op, Program, Value
@@ -51,10 +50,8 @@ def with_last_readers_first(program: Program) -> Program:
   for i, op in enumerate(program.ops):
     if held := barriers.get(i):
       new = [v.like(f"{v.name}/before/{op.name}") for v in held]
-      ops.append(Op(f"{op.name}/wait", "optimization_barrier",
-                    [names.get(v, v) for v in held], new, {},
-                    bind=lax.optimization_barrier_p, source=op.source,
-                    context=op.context))
+      ops.append(op.barrier(f"{op.name}/wait",
+                            [names.get(v, v) for v in held], new))
       names.update(zip(held, new))
     if op.bodies and op.primitive != "closed_call":
       op = op.replace(bodies=list(map(with_last_readers_first, op.bodies)))

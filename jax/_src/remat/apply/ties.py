@@ -32,7 +32,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from jax._src import dtypes
-from jax._src.lax import lax
 from jax._src.remat.ops.table import Kind
 from jax._src.remat.program.graph import Op, Program, Value
 
@@ -110,9 +109,7 @@ class _Tied:
 
   def begin_barrier(self, before: Op, at: int) -> None:
     self.passed, self.at, self._index = set(), at, len(self.ops)
-    self.ops.append(Op(f"tie.{at}", "optimization_barrier", [], [], {},
-                       bind=lax.optimization_barrier_p, source=before.source,
-                       context=before.context))
+    self.ops.append(before.barrier(f"tie.{at}", [], []))
 
   def hold(self, values: Sequence[Value]) -> None:
     barrier = self.ops[self._index]

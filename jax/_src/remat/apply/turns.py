@@ -24,7 +24,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
-from jax._src.lax import lax
 from jax._src.remat.compiler import library
 from jax._src.remat.compiler.fusion import Compiler, Fusion
 from jax._src.remat.ops.table import Kind
@@ -211,9 +210,8 @@ def _operands(op: Op, parts: Sequence[Op]) -> list[Value]:
 
 
 def _barrier(op: Op, role: str, names: Mapping[Value, Value]) -> Op:
-  return Op(f"{op.name}/{role}", "optimization_barrier", list(names),
-            list(names.values()), {}, bind=lax.optimization_barrier_p,
-            source=op.source, context=op.context, again=op.again)
+  return op.barrier(f"{op.name}/{role}", list(names), list(names.values()),
+                    again=op.again)
 
 
 def _before_views(program: Program, barrier: Op) -> list[Op]:

@@ -27,10 +27,9 @@ import numpy as np
 
 from jax._src import dtypes
 from jax._src.remat.ops.table import Kind
-from jax._src.remat.program.graph import Op, Value
+from jax._src.remat.program.graph import EXPANDS, Op, Value
 
 _LEAST = 4096  # Elements.
-_EXPANDS = 8  # A result this many times an operand is made by broadcasting it.
 _PRIMITIVES = frozenset("""abs add add_any broadcast_in_dim convert_element_type
     cos div erf exp expm1 integer_pow log log1p logistic max min mul neg pow
     rsqrt sin sqrt square sub tanh""".split())
@@ -48,7 +47,7 @@ def has(op: Op) -> bool:
 
 
 def whole_operands(op: Op) -> Iterator[Value]:
-  return (x for x in op.inputs if x.size * _EXPANDS > op.outputs[0].size)
+  return (x for x in op.inputs if x.size * EXPANDS > op.outputs[0].size)
 
 
 def is_cheap(op: Op) -> bool:

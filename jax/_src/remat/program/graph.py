@@ -35,6 +35,7 @@ import numpy as np
 from jax._src import core
 from jax._src import dtypes
 from jax._src import source_info_util
+from jax._src.lax import lax
 from jax._src.remat.ir import sizes
 from jax._src.remat.ops import table
 from jax._src.remat.ops.axes import ADD, Axis
@@ -44,7 +45,7 @@ from jax._src.remat.ops.table import Kind
 Layout = Mapping[Hashable, tuple[int, int]]
 
 ASSUMED_WHILE_TRIPS = 16
-_EXPANDS = 8  # A result this many times its operands is cheaper made than read.
+EXPANDS = 8  # A result this many times its operands is cheaper made than read.
 
 
 @contextlib.contextmanager
@@ -179,6 +180,13 @@ class Op:
     return Op(output.name, primitive, inputs, [output], params,
               source=self.source, context=self.context, tied=tied)
 
+  def barrier(self, name: str, inputs: Sequence[Value],
+              outputs: Sequence[Value], **flags: Any) -> Op:
+    """An optimization barrier, from the same line as this."""
+    return Op(name, "optimization_barrier", inputs, outputs, {},
+              bind=lax.optimization_barrier_p, source=self.source,
+              context=self.context, **flags)
+
   @functools.cached_property
   def axes(self) -> tuple[Axis, ...]:
     rule = self.entry.axes
@@ -302,7 +310,7 @@ class Program:
     for op in self.ops:
       if op.is_fusible and op.outputs:
         size = op.outputs[0].size
-        if all(x in found or x.size * _EXPANDS <= size for x in op.inputs):
+        if all(x in found or x.size * EXPANDS <= size for x in op.inputs):
           found.update(op.outputs)
     return found
 

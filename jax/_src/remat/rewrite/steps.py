@@ -19,7 +19,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from jax._src.lax import lax
 from jax._src.remat import plan
 from jax._src.remat.ops.table import Kind
 from jax._src.remat.program import order
@@ -107,9 +106,8 @@ def _store(program: Program, step: plan.Store) -> Program:
     elif len(op.outputs) == 1 and (v := op.outputs[0]).name in names:
       made = v.like(f"{v.name}/made")
       ops += [op.replace(outputs=[made]),
-              Op(f"{op.name}/store", "optimization_barrier", [made], [v], {},
-                 bind=lax.optimization_barrier_p, source=op.source,
-                 context=op.context, again=op.again, tied=op.tied)]
+              op.barrier(f"{op.name}/store", [made], [v], again=op.again,
+                         tied=op.tied)]
     else:
       ops.append(op)
   return program.with_ops(ops)
