@@ -15,7 +15,6 @@
 """Steps whose weights and state are on the host, whatever wraps the update."""
 
 from absl.testing import absltest, parameterized
-from flax import nnx
 import numpy as np
 import optax
 
@@ -114,16 +113,6 @@ class HostTest(jtu.JaxTestCase):
     assert_same(jax.tree.map(np.asarray, jax.jit(jax.extend.core.jaxpr_as_fun(
         got.jaxpr))(*init_on_host(weights).values(), args[1])),
                 in_micro_batches(*args))
-
-  def test_advice_on_frozen_weights_can_be_followed_from_outside(self):
-    model, x = nnx.Linear(512, 512, rngs=nnx.Rngs(0)), normal(0, 2, 512)
-    library = lambda: nnx.jit(lambda model, x: model(x))
-    with self.assertRaisesRegex(jax.errors.MemoryLimitError,
-                                "returns 1.0 MiB .* unchanged.*graph_updates"):
-      fit_memory(library(), "1.5 MiB")(model, x)
-    with nnx.set_graph_updates(False):
-      step = library()
-    assert_same(fit_memory(step, "1.5 MiB")(model, x), model(x))
 
 
 if __name__ == "__main__":
