@@ -95,7 +95,8 @@ def unary(s, x):
 
 @case(weight=2)
 def binary(s, x):
-  x, y = _fraction(x), _fraction(s.like(x.shape))
+  """They never tie, as there the last bit would decide the slope of ``min``."""
+  x, y = _fraction(x), 0.9 * _fraction(s.like(x.shape))
   return [f(x, y) for f in s.some(3, _functions(
       "atan2 atan2pi div max min pow") + [
           ad_util.add_jaxvals, lambda x, y: lax.fma(x, y, x),
