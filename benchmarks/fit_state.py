@@ -2,12 +2,10 @@
 
 By hand, each layer is updated as soon as its gradient exists, and the moments
 may wait on the host. `fit_memory` gets that memory and the plain Optax step.
-With the argument `largest`, it finds the most layers that one H100 trains.
 """
 
 from __future__ import annotations
 
-import bisect
 import dataclasses
 import sys
 from typing import Any
@@ -110,34 +108,7 @@ def row(name: str) -> None:
   print()
 
 
-def largest() -> None:
-  """Layers as wide as the 8b model's, AdamW, and one sequence of 4,096."""
-  limit = 75 * GIB
-  of = lambda layers: dataclasses.replace(LARGE, layers=layers, batch=1)
-
-  def is_too_large(how: str, layers: int) -> bool:
-    step, args = plain(of(layers), steps.OPTIMIZER, "host" in how)
-    if how == "plain":
-      return measure.device_bytes(step.lower(*args).compile()) > limit
-    try:
-      fit_memory(step, limit).lower(*args)
-    except jax.errors.MemoryLimitError:
-      return True
-    return False
-
-  for how, counts in [("plain", range(9, 12)), ("fitted", range(25, 28)),
-                      ("fitted, moments on the host", range(83, 86))]:
-    at = bisect.bisect(counts, False, key=lambda n, h=how: is_too_large(h, n))
-    assert 0 < at < len(counts), "the answer is outside the range"
-    weights = sum(w.size
-                  for w in jax.tree.leaves(of(counts[at - 1]).shapes()[0]))
-    print(f"{how}: {counts[at - 1]} layers, {weights / 1e9:.1f}b weights",
-          flush=True)
-
-
 def main() -> None:
-  if sys.argv[1:] == ["largest"]:
-    return largest()
   print("| Step | By hand: GiB, on the host, ms | fit_memory |")
   for name in sys.argv[1:] or CASES:
     row(name)
