@@ -294,15 +294,22 @@ class Search:
 
   def _between(self, start: Candidate, lean: Cut, rich: Cut,
                outlook: Callable[[Cut, Cut], Outlook]) -> Branch:
-    """Bisects the cuts between two others."""
+    """Bisects the cuts between two others.
+
+    Where those differ little in time, their chains serve for all between them.
+    """
     def grow() -> Nodes:
-      if lean.pick.seconds - rich.pick.seconds > 2 * self._resolution and (
+      gap = lean.pick.seconds - rich.pick.seconds
+      if gap > 2 * self._resolution and (
           rich.pick.nbytes - lean.pick.nbytes
           > TUNING.small * self.mover.worth(lean.candidate)) and (
               how := cuts.between(start.program, self.frame, lean.pick,
                                   rich.pick)):
         middle = self.mover.cut(start, how)
-        yield from self._chain(middle.candidate, outlook(middle, middle))
+        if gap > TUNING.cheap * self.mover.least_seconds(self._plain):
+          yield from self._chain(middle.candidate, outlook(middle, middle))
+        else:
+          yield middle.candidate
         yield self._between(start, lean, middle, outlook)
         yield self._between(start, middle, rich, outlook)
     return Branch(0, grow, outlook(lean, rich))
@@ -332,6 +339,7 @@ class Search:
     if outlook:
       first = mover.least_seconds((*path, candidate)[0])
       seconds = least * (abs(least - first) > TUNING.cheap * first)
-    else:
-      seconds = least * (1 - TUNING.cheap * (not self.frame.is_body))
+    else:  # Those come first, so none follows a move that cost time.
+      seconds = least * (1 - TUNING.cheap * (not self.frame.is_body and all(
+          least < mover.least_seconds(old) for old in path[-1:])))
     return [candidate, Branch(seconds, grow, outlook, candidate.peak, crawls)]

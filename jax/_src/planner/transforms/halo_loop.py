@@ -54,7 +54,7 @@ class HaloLoop(ChunkLoop):
     region, stage = self._region, self._stage
     self._steps = {op: int(region.rates[op] * region.quantum * self._size)
                    for op in stage.ops}
-    self._halos = {op: region.halo_of(op) for op in stage.ops}
+    self._halos = {op: region.halo[op] for op in stage.ops}
     self._period = self._ring()
     self._schedule()
     self._index = Value(f"chunk{self._tag}", slices.index_type())

@@ -95,7 +95,11 @@ class Region:
       units = 0
     return parts, units
 
-  def halo_of(self, op: Op) -> Halo:
+  @functools.cached_property
+  def halo(self) -> dict[Op, Halo]:
+    return {op: self._halo_of(op) for op in self.members}
+
+  def _halo_of(self, op: Op) -> Halo:
     """A member without one works on groups of rows, as a reshape does."""
     found: Any = self.members[op]
     if isinstance(axis := found.axis, Halo):
@@ -114,35 +118,38 @@ class Region:
     """Each member's rows for one of the seed's, or nothing if they clash."""
     uses = collections.defaultdict(list)
     for op in self.members:
-      halo = self.halo_of(op)
+      halo = self.halo[op]
       for v, d in zip(op.outputs, halo.results):
         if isinstance(d, int):
-          uses[v, d].append((op, Fraction(max(v.shape[d] // halo.length, 1))))
+          uses[v, d].append((op, max(v.shape[d] // halo.length, 1)))
       for x, d, reach in zip(op.inputs, halo.operands, halo.reaches):
         if d is not None and (self.dims.get(x) == d or x in self.seeds):
-          uses[x, d].append((op, Fraction(reach.stride, reach.dilation)))
+          uses[x, d].append((op, reach.stride if reach.dilation == 1
+                             else Fraction(reach.stride, reach.dilation)))
     of_op = collections.defaultdict(list)
     for key, each in uses.items():
       for op, ratio in each:
         of_op[op].append((key, ratio))
+    times = lambda rate, n: rate if n == 1 else rate * n  # Fractions are slow.
     found: dict[Op, Fraction] = {}
     todo = [((self.seeds[0], self.dim), Fraction(1))]
     for key, rate in todo:
       for op, ratio in uses[key]:
         if op not in found:
-          found[op] = rate / ratio
-          todo += ((other, found[op] * n) for other, n in of_op[op])
-        elif found[op] * ratio != rate:
+          found[op] = rate if ratio == 1 else rate / ratio
+          todo += ((other, times(found[op], n)) for other, n in of_op[op])
+        elif times(found[op], ratio) != rate:
           return {}
     return found if len(found) == len(self.members) else {}
 
   @functools.cached_property
   def quantum(self) -> int:
     """The fewest rows of the seed for which every member has whole rows."""
-    return math.lcm(*(
-        (rate * Fraction(*ratio)).denominator for op, rate in self.rates.items()
-        for ratio in [(1, 1), *((r.stride, r.dilation)
-                                for r in self.halo_of(op).reaches)]))
+    ratios = {(rate.numerator * stride, rate.denominator * dilation)
+              for op, rate in self.rates.items()
+              for stride, dilation in [(1, 1), *(
+                  (r.stride, r.dilation) for r in self.halo[op].reaches)]}
+    return math.lcm(*(Fraction(*ratio).denominator for ratio in ratios))
 
   def _slicing(self, op: Op, v: Value, dim: int, result: bool) -> Any:
     find = propagation.with_halo if self.halos else propagation.slicing_of
