@@ -75,7 +75,9 @@ def by_hand(model: Llama, optimizer: Any, on_host: bool) -> Any:
 
 def placed(tree: Any, on_host: bool = False) -> Any:
   gpus = jax.ad_checkpoint.describe_gpus("H100")
-  return (gpus.put_on_host if on_host else gpus.put)(tree)
+  return jax.tree.map(  # The counts of steps stay on the device.
+      lambda x: (gpus.put_on_host if on_host and x.ndim > 1 else gpus.put)(x),
+      tree)
 
 
 def plain(model: Llama, optimizer: Any, on_host: bool) -> tuple[Any, Any]:
