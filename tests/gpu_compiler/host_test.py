@@ -1,5 +1,9 @@
 """Steps with their state on the host, against XLA's compiler for an H100."""
 
+from pathlib import Path
+import subprocess
+import sys
+
 from absl.testing import absltest, parameterized
 import optax
 
@@ -94,6 +98,15 @@ class HostTest(parameterized.TestCase):
               gpus.put(shape(64, 4096, dtype="bfloat16")))
     fitted = fit_memory(step_of(scanned, ADAM), "2 GiB", host_bytes="25 GiB")
     self.assertEqual(fitted.largest(arguments, multiple_of=16), 64)
+
+  def test_million_tokens_do_not_fall_back_on_the_smallest_plan(self):
+    """That plan is modelled at 1.4 times the floor."""
+    script = Path(__file__).parents[2] / "benchmarks" / "records.py"
+    table = subprocess.check_output([sys.executable, script, "8b, 1M tokens"],
+                                    text=True)
+    *_, gib, _, _, over_the_floor, _ = table.splitlines()[-1].split("|")
+    self.assertLessEqual(float(gib), 72)
+    self.assertLess(float(over_the_floor), 1.3)
 
 
 if __name__ == "__main__":

@@ -57,7 +57,7 @@ class Branch:
   grow: Callable[[], Nodes]
   outlook: Outlook | None = None
   peak: int = 0  # Of the plan that it grows from, in a chain.
-  crawls: bool = False  # Whether the last move hardly lowered that.
+  crawls: bool = False  # Whether the last two moves hardly lowered that.
 
   @functools.cached_property
   def children(self) -> list[Branch | Candidate]:
@@ -318,8 +318,9 @@ class Search:
              path: tuple[Candidate, ...] = ()) -> list[Branch | Candidate]:
     """Returns a plan, and the branch of all that moves can make of it."""
     mover, least = self.mover, self.mover.least_seconds(candidate)
+    # One small move often only clears the way for a large one.
     crawls = any((old.peak - candidate.peak) * TUNING.minor < old.peak
-                 for old in path[-1:])
+                 for old in path[-2:][:1])
 
     def grow(patience: float = TUNING.cheap / 2) -> Nodes:
       found, is_settled = mover.moves(candidate, patience * least)
