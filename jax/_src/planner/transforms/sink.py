@@ -75,6 +75,11 @@ def _sunk(program: Program, values: Collection[Value], tag: str) -> Program:
   return pruned(program.with_ops(ops)) if ops != program.ops else program
 
 
+def _stays(op: Op) -> bool:
+  """A bundle of layers is no array, so it cannot be a real loop's operand."""
+  return not op.repeats or bool(op.bodies) or op.entry.unbundles
+
+
 def _into(program: Program, loop: Op, values: Collection[Value], tag: str
           ) -> Op:
   consts, carry, xs = loop.groups(loop.inputs)
@@ -84,10 +89,9 @@ def _into(program: Program, loop: Op, values: Collection[Value], tag: str
   names: dict[Value, Value] = {}
   for x in consts:
     if x in values:
-      stop = lambda v, x=x: v in names or not program.producers[v].repeats or (
+      stop = lambda v, x=x: v in names or _stays(program.producers[v]) or (
           v.size * TUNING.small <= x.size and v is not x
-          and v not in program.positional) or bool(
-              program.producers[v].bodies)
+          and v not in program.positional)
       ops += [op.copy(names, tag, recomputed=True, delayed=False)
               for op in program.ancestors([x], stop)]
   length = loop.params.get("length")
