@@ -71,13 +71,17 @@ def with_collective(s):
 
 class ForcedRewritesTest(parameterized.TestCase):
 
-  @parameterized.parameters(0, 1000)
-  def test_no_fault(self, seed):
+  @parameterized.named_parameters(
+      ("sample", 0, 100), ("second_sample", 1000, 100),
+      ("loop_reads_one_of_like_layers", 9101051, 8),
+      ("branch_returns_a_broadcast_twice", 9102096, 2))
+  def test_no_fault(self, seed, count):
     """In a process of its own, as its meshes need 8 devices."""
     done = subprocess.run(
-        [sys.executable, forced_rewrites.__file__, "--rewrites=100",
+        [sys.executable, forced_rewrites.__file__, f"--rewrites={count}",
          f"--seed={seed}"], capture_output=True, text=True)
-    self.assertIn("0 faults in 100 plans", done.stdout, done.stderr[-2000:])
+    self.assertIn(f"0 faults in {count} plans", done.stdout,
+                  done.stderr[-2000:])
     self.assertEqual(done.returncode, 0, done.stdout)
 
   def test_every_entry_of_the_table_has_a_case(self):

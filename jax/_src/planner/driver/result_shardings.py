@@ -45,10 +45,18 @@ def result_shardings(traced: stages.Traced, meshes: Sequence[Any]
 
 
 def _prepare(op: Any) -> ir.WalkResult:
-  """Before it propagates, XLA merges reshapes and converts CHLO."""
+  """Makes the changes that XLA makes before it propagates shardings."""
   if op.name == "stablehlo.reshape":
     if getattr(maker := op.operands[0].owner, "name", None) == op.name:
       op.operands[0] = maker.operands[0]
+  elif op.name == "stablehlo.broadcast_in_dim":
+    # Shardy gives each reader its own copy of a scalar's broadcast.
+    if set((x := op.operands[0]).type.shape) == {1}:
+      with op.location, ir.InsertionPoint(op):
+        scalar = ir.RankedTensorType.get([], x.type.element_type)
+        op.operands[0] = ir.Operation.create(
+            "stablehlo.reshape", [scalar], [x]).result
+      op.attributes["broadcast_dimensions"] = ir.DenseI64ArrayAttr.get([])
   elif op.name.startswith("chlo."):  # Shardy has no rules for these.
     types = [[x.type for x in xs] for xs in (op.operands, op.results)]
     if op.name == "chlo.top_k":
