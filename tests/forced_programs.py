@@ -199,7 +199,8 @@ def _shapes(xs):
 
 def _index(s, count):
   """The same on all devices, or their collectives would wait for ever."""
-  index = (abs(s.like(())) * 9).astype("int32") % count
+  # With a whole factor, the last bit of a constant's mean would choose.
+  index = (abs(s.like(())) * 9.137).astype("int32") % count
   return lax.pmax(index, s.manual_axes) if s.manual_axes else index
 
 
