@@ -111,13 +111,15 @@ def pad(op: Operation, padding_config: Any, **_: Any) -> Iterable[Axis]:
   return apart_from(op, [d for d, p in enumerate(padding_config) if any(p)])
 
 
-def where_unchanged(op: Operation, **_: Any) -> Iterable[Axis]:
+def where_unchanged(op: Operation, strides: Any = None, **_: Any
+                    ) -> Iterable[Axis]:
   """For slices and updates: the dimensions in which all arrays are alike."""
   shapes = [x.shape for x in (*op.inputs, *op.outputs) if x.shape]
   if len(set(map(len, shapes))) > 1:
     return ()
   return apart_from(op, [d for d, lengths in enumerate(zip(*shapes))
-                         if len(set(lengths)) > 1])
+                         if len(set(lengths)) > 1
+                         or strides and strides[d] > 1])
 
 
 def window(op: Operation, window_dimensions: Any, window_strides: Any,
