@@ -36,6 +36,8 @@ from .regions import Region
 
 
 def chunked(program: Program, step: Chunk) -> Program:
+  if any(step.tag in op.name for op in program.ops if op.is_loop):
+    return program  # A second time, its operations would have the same names.
   replaced: dict[Op, list[Op]] = {}
   too_long: set[Op] = set()
   sums: dict[Value, Value] = {}
