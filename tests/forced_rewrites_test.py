@@ -74,7 +74,10 @@ class ForcedRewritesTest(parameterized.TestCase):
   @parameterized.named_parameters(
       ("sample", 0, 100), ("second_sample", 1000, 100),
       ("loop_reads_one_of_like_layers", 9101051, 8),
-      ("branch_returns_a_broadcast_twice", 9102096, 2))
+      ("branch_returns_a_broadcast_twice", 9102096, 2),
+      ("constraint_in_an_inner_jit", 9107119, 2),
+      ("value_is_chunked_twice", 9108104, 8),
+      ("strided_slice_of_one_row", 9110090, 8))
   def test_no_fault(self, seed, count):
     """In a process of its own, as its meshes need 8 devices."""
     done = subprocess.run(

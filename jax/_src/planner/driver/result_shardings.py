@@ -29,6 +29,7 @@ def result_shardings(traced: stages.Traced, meshes: Sequence[Any]
   module: Any = traced.lower().compiler_ir()
   with module.context:
     module = module.operation.clone()  # JAX keeps the original in its cache.
+    _inline_calls(module)
     module.walk(_prepare)
     passmanager.PassManager.parse(
         "builtin.module(sdy-propagation-pipeline)").run(module)
@@ -42,6 +43,31 @@ def result_shardings(traced: stages.Traced, meshes: Sequence[Any]
             for result, aval in zip(
                 (r for r in results if "jax.token" not in r),
                 traced.lojax.jaxpr.out_avals)]
+
+
+def _inline_calls(module: Any) -> None:
+  """Does the work of XLA's ``CallInliner``, as jaxlib has no pass for it."""
+  symbols, calls = ir.SymbolTable(module), []
+  def note(op: Any) -> ir.WalkResult:
+    if op.name == "func.call":
+      calls.append(op)
+    return ir.WalkResult.ADVANCE
+
+  symbols["main"].operation.walk(note)
+  while calls:
+    call = calls.pop()
+    callee = symbols[call.attributes["callee"].value].operation.clone(ip=False)
+    callee.operation.walk(note)
+    block = callee.regions[0].blocks[0]
+    *ops, end = block.operations
+    for argument, x in zip(block.arguments, call.operands):
+      argument.replace_all_uses_with(x)
+    for op in ops:
+      op.move_before(call)
+    for result, x in zip(call.results, end.operands):
+      result.replace_all_uses_with(x)
+    call.erase()
+    callee.erase()
 
 
 def _prepare(op: Any) -> ir.WalkResult:
