@@ -76,7 +76,8 @@ def _sunk(program: Program, values: Collection[Value], tag: str) -> Program:
 
 
 def _stays(op: Op) -> bool:
-  """A bundle of layers is no array, so it cannot be a real loop's operand."""
+  """Returns whether the operation cannot be copied into a loop."""
+  # A bundle of layers is no array, so it cannot be a real loop's operand.
   return not op.repeats or bool(op.bodies) or op.entry.unbundles
 
 
@@ -101,7 +102,7 @@ def _into(program: Program, loop: Op, values: Collection[Value], tag: str
     if x in one:
       return one[x]
     op = program.producers.get(x)
-    found = remake and op and not op.bodies and op.repeats and (
+    found = remake and op and not _stays(op) and (
         propagation.slicing_of(program, op, x, 0, True))
     if op and found and not found.axis.positional and all(
         d is None or d == 0 and v.shape[0] == length
